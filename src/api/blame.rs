@@ -208,6 +208,17 @@ fn other_checkouts(workspace: &Workspace, own: &Checkout) -> Result<Vec<(PathNam
 }
 
 pub fn blame(workspace: &Workspace, options: &BlameOptions) -> Result<BlameReport> {
+    if let Some(when) = &options.at
+        && let Some((home, path)) = workspace.home_of_instant(when, &options.path)?
+    {
+        return blame(
+            &home,
+            &BlameOptions {
+                path,
+                ..options.clone()
+            },
+        );
+    }
     let typed = options.lines.as_deref();
     let parse = |typed: &str| {
         parse_lines(typed).ok_or_else(|| BlameError::BadLines {

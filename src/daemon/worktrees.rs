@@ -19,6 +19,7 @@ use crate::location::{Joining, Location, MOST_REPOSITORIES, MountKind, mount_hol
 use crate::policy::{Action, Settings, git_files};
 use crate::protocol::{Config, Opening};
 use crate::store::Layout;
+use crate::store::days::{DAY, midnight};
 use crate::sys::thread::User;
 use crate::sys::{self, Access, RelPath, RootDir, escape, mount};
 
@@ -219,9 +220,8 @@ fn expire(worktree: &Location, settings: &Settings) -> std::io::Result<()> {
 /// Notes today as a day on which a worktree was found gone, and returns how long the earlier ones come to.
 /// So a holiday, or a clock that is set ahead, counts as one day.
 fn count_today(layout: &Layout) -> std::io::Result<Duration> {
-    const DAY: Duration = Duration::from_secs(86_400);
     let mut file = layout.open_to_append(GONE)?;
-    let today = (sys::Timestamp::now().0 / DAY.as_nanos() as i64).to_string();
+    let today = midnight(sys::Timestamp::now()).0.to_string();
     let days = std::fs::read_to_string(layout.file(GONE))?;
     if !days.lines().any(|day| day == today) {
         std::io::Write::write_all(&mut file, format!("{today}\n").as_bytes())?;

@@ -27,6 +27,23 @@ impl Repositories<'_> {
         Ok(tops)
     }
 
+    /// The reflog of HEAD in each checkout that `git` has had, with where that is or was.
+    pub fn reflogs(self, git: &RelPath) -> Result<Vec<(PathBuf, String)>> {
+        let start = self.history.base.start;
+        let mut checkouts = vec![(self.place_of(git), git.clone())];
+        for name in self.worktree_names(git, start)? {
+            let private = git.join("worktrees").join(name);
+            checkouts.push((self.pointers(&private.join("gitdir"))?.pop(), private));
+        }
+        let mut all = Vec::new();
+        for (dot_git, private) in checkouts {
+            let reflog = self.versions(&private.join("logs/HEAD"), start)?.concat();
+            let top = dot_git.and_then(|it| it.parent().map(PathBuf::from));
+            all.extend(top.map(|top| (top, String::from_utf8_lossy(&reflog).into_owned())));
+        }
+        Ok(all)
+    }
+
     pub fn is_checkout(self, top: &RelPath, at: Instant) -> bool {
         matches!(self.history.node(&top.join(".git"), at), Ok(Some(_)))
     }

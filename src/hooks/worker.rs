@@ -102,7 +102,9 @@ fn handle(job: &HookWork, workspace: &AgentWorkspace, budget: &Budget) -> Result
                 report(WorkerMessage::Warning(warning));
             }
         }
-        HookEventKind::AfterTool(id, outcome) => workspace.end_tool_call(id, outcome.clone())?,
+        HookEventKind::AfterTool(id, outcome) => {
+            workspace.end_tool_call(conversation, id, outcome.clone())?
+        }
         HookEventKind::Task(news) => workspace.tell_of_task(conversation, news.clone())?,
         HookEventKind::Stop => workspace.end_turn(conversation)?,
         HookEventKind::Prompt(prompt) => {

@@ -127,16 +127,24 @@ impl Location {
 
     /// All mounts but those of the project's other checkouts, which a hook treats as ordinary directories.
     pub fn mounts_beyond_project(&self) -> Vec<Mount> {
-        let (mut mounts, project) = (
+        let (mut mounts, others) = (
             mount::mounts().unwrap_or_default(),
-            self.layout.project_store(),
+            self.mounts_of_project(),
         );
+        mounts.retain(|mount| others.iter().all(|other| other.store != mount.store));
+        mounts
+    }
+
+    /// The mounts of the project's other checkouts.
+    pub fn mounts_of_project(&self) -> Vec<Mount> {
+        let project = self.layout.project_store();
         if !Layout::new(&project).has_been_linked_to() {
-            return mounts;
+            return Vec::new();
         }
+        let mut mounts = mount::mounts().unwrap_or_default();
         mounts.retain(|mount| {
             let store = Layout::new(&mount.store);
-            store == self.layout || store.project_store() != project
+            store != self.layout && store.project_store() == project
         });
         mounts
     }

@@ -40,6 +40,22 @@ impl Staging {
         ObjectId::from_bytes_or_panic(&self.object).to_string()
     }
 
+    /// The same with the object of this name.
+    pub fn with_object(&self, name: &[u8]) -> Option<Self> {
+        let object = ObjectId::from_hex(name).ok()?.as_bytes().into();
+        Some(Self {
+            object,
+            ..self.clone()
+        })
+    }
+
+    /// Whether it stages the bytes of a regular file, in no conflict.
+    pub fn is_file(&self) -> bool {
+        [Mode::FILE.bits(), Mode::FILE_EXECUTABLE.bits()].contains(&self.mode)
+            && self.stage == 0
+            && !self.is_intended
+    }
+
     pub fn is_submodule(&self) -> bool {
         self.mode == Mode::COMMIT.bits()
     }

@@ -17,7 +17,7 @@ pub use intent::{Job, RestoreIntent};
 
 use crate::backup::{BackupState, Destination, DrillResult};
 use crate::baseline::{BaselineState, CatchUp};
-use crate::recorder::{CallOutcome, DraftAction, Edit, TaskNews, ToolCall};
+use crate::recorder::{CallOutcome, DraftAction, Edit, Errand, TaskNews, ToolCall};
 use crate::rewind::ForeignRestore;
 use crate::store::{
     ForkEvent, ForkId, Instant, Outside, Purged, Review, Run, SessionId, StepId, Verdict,
@@ -152,6 +152,14 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AgentNews {
     BeginCall(ToolCall),
+    /// Asks what a call is for, to tell another checkout of the project.
+    ErrandOf(ToolCall),
+    BeginErrand(ToolCall, Errand),
+    /// A call, or with no id the turn, has ended in another checkout.
+    Leave {
+        conversation: String,
+        id: Option<String>,
+    },
     EndCall {
         id: String,
         outcome: CallOutcome,
@@ -244,6 +252,7 @@ pub enum Reply {
     Released(BTreeSet<String>),
     /// False for a tool call that has been announced before.
     IsNew(bool),
+    Errand(Option<Errand>),
     /// The position of the conversation's last prompt, if something has been taken back since.
     RewoundSince(Option<crate::store::Seq>),
     Session(Option<SessionId>),

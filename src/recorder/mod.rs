@@ -29,7 +29,7 @@ mod rename;
 mod restore_guard;
 mod state;
 
-pub use actors::{CallOutcome, TaskNews, ToolCall};
+pub use actors::{CallOutcome, Errand, TaskNews, ToolCall};
 pub use at_risk::save_at_risk;
 pub use by_path::{PathCapture, PathInodes};
 pub use caller::{Caller, OWN_UMASK};

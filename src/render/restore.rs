@@ -191,17 +191,34 @@ pub fn kept_log_line(KeptLog { path, destroyed_by }: &KeptLog) -> String {
 /// What only an undo or a revert has to say.
 fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
-        Purpose::Rewind { .. } | Purpose::Restore { .. } => {}
+        Purpose::Rewind { .. } | Purpose::Restore { .. } => {
+            let is_remotes = |it: &RestoredPath| {
+                it.path.in_git_dir()
+                    && it
+                        .path
+                        .0
+                        .ancestors()
+                        .any(|dir| dir.ends_with("refs/remotes"))
+            };
+            if report.changes.iter().any(is_remotes) {
+                out.caution("Git's record of its remotes goes back too, and the remotes do not. `git fetch` brings it up to date.");
+            }
+        }
         Purpose::Merge(merge) => super::merge::cautions(out, merge),
         Purpose::Undo {
             passed_over,
             appended,
             also_taken_back,
+            pushed_commits,
             ..
         } => {
+            if !pushed_commits.is_empty() {
+                out.caution("What was pushed stays on the remote, so the next pull brings it again. `overlayctl revert` takes it back as a change to commit:");
+                list_commits(out, pushed_commits);
+            }
             for step in passed_over.iter().map(label) {
                 out.line(format_args!(
-"Passed over {step}, which only refreshed git's index, wrote caches or appended to ignored files."
+"Passed over {step}, which only fetched, pushed, refreshed git's index, wrote caches or appended to ignored files."
 ));
             }
             if !appended.is_empty() {

@@ -7,7 +7,13 @@ use crate::history::History;
 use crate::sys::RelPath;
 
 /// What the command prints in the git directory `git`. `None` if it fails.
-pub fn ask_git(history: &History, git: &RelPath, args: &[&str], input: &str) -> Option<Vec<u8>> {
+pub fn ask_git(
+    history: &History,
+    git: &RelPath,
+    args: &[&str],
+    input: impl AsRef<[u8]>,
+) -> Option<Vec<u8>> {
+    let input = input.as_ref();
     let dir = history.repositories().place_of(git)?;
     let mut git = Command::new("git");
     git.args(args).current_dir(dir).env_remove("GIT_DIR");
@@ -16,7 +22,7 @@ pub fn ask_git(history: &History, git: &RelPath, args: &[&str], input: &str) -> 
     let mut git = git.spawn().ok()?;
     let mut pipe = git.stdin.take()?;
     std::thread::scope(|scope| {
-        let writer = scope.spawn(move || pipe.write_all(input.as_bytes()));
+        let writer = scope.spawn(move || pipe.write_all(input));
         let output = git.wait_with_output().ok()?;
         (writer.join().ok()?.is_ok() && output.status.success()).then_some(output.stdout)
     })

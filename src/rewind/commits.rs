@@ -46,12 +46,30 @@ fn new_id(line: &str) -> Option<&str> {
 
 /// The commits that the second version of a reflog has and the first has not.
 fn gained(then: &str, now: &str) -> Vec<Commit> {
+    let makes_commit = |action: &str| MAKES_COMMIT.iter().any(|verb| action.starts_with(verb));
+    gained_by(makes_commit, then, now)
+}
+
+/// All commits that a reflog records.
+pub fn made_in(reflog: &str) -> Vec<Commit> {
+    gained("", reflog)
+}
+
+/// Those that are no copy of another.
+pub fn written_in(reflog: &str) -> Vec<Commit> {
+    gained_by(
+        |action| matches!(action, "commit" | "commit (amend)"),
+        "",
+        reflog,
+    )
+}
+
+fn gained_by(counts: impl Fn(&str) -> bool, then: &str, now: &str) -> Vec<Commit> {
     let known: HashSet<&str> = then.lines().filter_map(new_id).collect();
     let commit = |line: &str| {
         let (action, subject) = line.split_once('\t')?.1.split_once(": ")?;
-        let makes_commit = MAKES_COMMIT.iter().any(|verb| action.starts_with(verb))
-            && !action.ends_with("(start)")
-            && subject != "Fast-forward";
+        let makes_commit =
+            counts(action) && !action.ends_with("(start)") && subject != "Fast-forward";
         Some(Commit {
             id: new_id(line)
                 .filter(|id| makes_commit && !known.contains(id))?

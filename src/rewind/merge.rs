@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::history::stage_the_same;
+use crate::history::{History, stage_the_same};
 use crate::lines::merge::{MergedText, merge_text, merge_text_by};
 pub use crate::lines::merge::{OnConflict, Overlap};
 use crate::lines::{Lines, differ_only_in_layout, is_blank};
@@ -29,7 +29,16 @@ pub struct FileVersion<'a> {
     pub edit: Option<(Vec<u8>, u32)>,
 }
 
-impl FileVersion<'_> {
+impl<'a> FileVersion<'a> {
+    /// `None` for a directory too.
+    pub fn of(history: &'a History, node: Option<&Node>) -> Option<Self> {
+        node.filter(|node| !node.is_dir()).map(|node| Self {
+            tree: Rc::new(history.at(node.at)),
+            node: node.clone(),
+            edit: None,
+        })
+    }
+
     pub fn perm(&self) -> u32 {
         self.edit
             .as_ref()

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::slice::from_ref;
 
+use super::commits::Commit;
+use super::revert::{is_only_exchange, keep_remotes};
 use super::{Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
@@ -23,6 +25,8 @@ pub struct UndoChoice {
     pub appended: BTreeSet<RelPath>,
     /// Later steps that appended to a file which must go back, so that their bytes go too.
     pub included: Vec<StepSpan>,
+    /// The commits of `reversed` that a remote has.
+    pub pushed: Vec<Commit>,
 }
 
 /// The steps that have been passed over, each with the ignored files that it appended to.
@@ -47,6 +51,7 @@ impl PassedOver {
         scope: &StepScope<'_>,
     ) -> Result<UndoChoice> {
         let mut goal = before(history, &reversed, scope)?;
+        let pushed = keep_remotes(history, &reversed, &mut goal)?;
         let ignores = Ignores::new(history, history.steps().bounds(&reversed)?.0);
         for path in &self.growing {
             let reach = history.steps().reach(&reversed, from_ref(path))?;
@@ -72,6 +77,7 @@ impl PassedOver {
             passed: spans(passed),
             appended: self.growing,
             included: spans(included),
+            pushed,
         })
     }
 }
@@ -349,6 +355,7 @@ pub fn undo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>
         match significance(history, &span, scope, &passed.growing)? {
             Significance::Nothing => {}
             Significance::Incidental(appended) => passed.add(span, appended),
+            Significance::Real if is_only_exchange(history, &span)? => passed.add(span, Vec::new()),
             Significance::Real => {
                 return passed.choose(history, span.clone(), span, scope).map(Some);
             }
@@ -377,6 +384,7 @@ pub fn redo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>
         match significance(history, &span, scope, &passed.growing)? {
             Significance::Nothing => {}
             Significance::Incidental(appended) => passed.add(span, appended),
+            Significance::Real if is_only_exchange(history, &span)? => passed.add(span, Vec::new()),
             Significance::Real => break,
         }
     }

@@ -179,7 +179,7 @@ impl Attempt {
     }
 
     /// Neither side's work is lost, and what the fork took out is gone.
-    fn check_lines(&self, before: &Snapshot, after: &Snapshot) -> Checked {
+    fn check_lines(&self, before: &Snapshot, after: &Snapshot, keeps_logs: bool) -> Checked {
         let all = [
             sources(before, FORKED),
             sources(before, FORK),
@@ -189,7 +189,23 @@ impl Attempt {
         // The checkout may have moved a file to where no merge looks.
         let everything = below(after, FORKED);
         let anywhere = lines(&everything);
-        for line in ours.keys().chain(theirs.keys()) {
+        let is_log = |path: &&String| {
+            [FORKED, FORK]
+                .iter()
+                .any(|top| before.is_log(&join(top, path)))
+        };
+        let is_logged = |line: &String| {
+            let mut paths = [&base, &ours, &theirs]
+                .into_iter()
+                .filter_map(|it| it.get(line))
+                .flatten();
+            keeps_logs && paths.any(is_log)
+        };
+        for line in ours
+            .keys()
+            .chain(theirs.keys())
+            .filter(|line| !is_logged(line))
+        {
             let [was, here, there, now] =
                 [&base, &ours, &theirs, &merged].map(|it| it.get(line).map_or(0, Vec::len));
             promise!(
@@ -252,9 +268,7 @@ impl Attempt {
             );
         }
         if report.conflicts.is_empty() {
-            if report.kept_logs.is_empty() {
-                self.check_lines(before, &after)?;
-            }
+            self.check_lines(before, &after, !report.kept_logs.is_empty())?;
         } else if report.step.is_none()
             && report.exit_code != 0
             && merge(&dir, settle, true)?.exit_code != 0

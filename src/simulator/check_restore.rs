@@ -261,10 +261,11 @@ impl Outcome<'_> {
             "it changed {:?}",
             before.differences(after)
         );
-        let has_output = self
-            .newer()
-            .iter()
-            .any(|path| is_tool_output(path, self.seen, before));
+        let newer = self.newer();
+        let is_output = |path: &str| {
+            (newer.contains(path) && is_tool_output(path, self.seen, before))
+                || (!report.logs.is_empty() && before.is_log(path))
+        };
         for log in &report.logs {
             promise!(
                 before.is_log(&log.path) && (expected.may_conflict || !self.newer().is_empty()),
@@ -272,9 +273,8 @@ impl Outcome<'_> {
                 "{log:?}"
             );
         }
-        let has_output = has_output || !report.logs.is_empty();
-        if let Some(lines) = expected.lines.as_ref().filter(|_| !has_output) {
-            let broken = lines.broken_by(before, after, is_done && self.newer().is_empty());
+        if let Some(lines) = &expected.lines {
+            let broken = lines.broken_by([before, after], is_done && newer.is_empty(), is_output);
             promise!(
                 broken.is_none(),
                 "a revert takes back its lines and no others",

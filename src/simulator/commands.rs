@@ -417,6 +417,22 @@ fn log(dir: &Path) -> Result<api::Log> {
     api::log(&Workspace::open(dir)?, &options)
 }
 
+#[derive(Debug, Deserialize)]
+pub struct Blamed {
+    pub text: String,
+    pub step: Option<String>,
+    pub prompt: Option<String>,
+}
+
+pub fn blame(dir: &Path, path: &str) -> Result<Vec<Blamed>> {
+    let options = api::BlameOptions {
+        path: path.into(),
+        ..Default::default()
+    };
+    let report = serde_json::json!(api::blame(&Workspace::open(dir)?, &options)?);
+    Ok(serde_json::from_value(report).expect("the JSON is as documented"))
+}
+
 pub fn steps(dir: &Path) -> Result<Vec<Logged>> {
     let steps = log(dir)?.steps()?;
     Ok(steps.iter().map(|it| logged(it, &it.net)).collect())

@@ -101,15 +101,23 @@ fn owned<'a>(texts: impl IntoIterator<Item = &'a str>) -> BTreeSet<String> {
 
 impl Lines {
     /// How `after` breaks these rules, if it does. `is_done` says whether the merge claims to be whole.
-    pub fn broken_by(&self, before: &Snapshot, after: &Snapshot, is_done: bool) -> Option<String> {
-        let (had, has) = (all_lines(before), all_lines(after));
+    /// The lines of the files that `is_output` may go or stay.
+    pub fn broken_by(
+        &self,
+        [before, after]: [&Snapshot; 2],
+        is_done: bool,
+        is_output: impl Fn(&str) -> bool,
+    ) -> Option<String> {
+        let output = before.paths().filter(|path| is_output(path));
+        let output = BTreeSet::from_iter(output.flat_map(|path| before.lines(path)));
+        let (had, has) = (&all_lines(before) - &output, all_lines(after));
         let lost = had
             .difference(&has)
             .find(|line| !self.may_go.contains(**line));
         let stayed = self
             .must_go
             .iter()
-            .find(|line| is_done && has.contains(line.as_str()));
+            .find(|line| is_done && has.contains(line.as_str()) && !output.contains(line.as_str()));
         let missing = self
             .must_come
             .iter()

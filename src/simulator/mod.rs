@@ -7,9 +7,11 @@
 //! snapshots and recoveries, with a `repository` in place of restic's.
 //! Some scenarios end with a fork and merges, which are for `check_fork`.
 //! `merged` has a worktree's prompt reverted in the main checkout.
+//! `check_blame` looks at each scenario's end, and `server` has a prompt reverted beside a growing log.
 //! `seeds` runs many scenarios, and shrinks one that fails.
 
 mod check_backup;
+mod check_blame;
 mod check_fork;
 mod check_restore;
 mod check_views;
@@ -26,6 +28,7 @@ mod regressions;
 mod repository;
 mod scenario;
 mod seeds;
+mod server;
 mod snapshot;
 mod spell;
 mod world;

@@ -170,6 +170,8 @@ pub enum Op {
     Merge(Settle, bool),
     /// Reverts that operation's prompt from the main checkout, if it worked only in a linked worktree.
     RevertMerged(Earlier),
+    /// Has the scenario end with a server that writes to its log this often.
+    Serve(u32),
 }
 
 impl Request {

@@ -63,6 +63,10 @@ fn run_seed(seed: u64) -> Option<Failure> {
             ops.push(generator.attempt(&world.record, number));
             world.apply(ops[ops.len() - 1])?;
         }
+        if seed % 6 == 1 {
+            ops.push(Op::Serve(2 + (seed % 4) as u32));
+            world.apply(ops[ops.len() - 1])?;
+        }
         world.finish()
     });
     checked.err().map(|fault| Failure {

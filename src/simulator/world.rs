@@ -41,6 +41,7 @@ pub struct World {
     is_clock_behind: bool,
     is_disk_full: bool,
     is_quota_full: bool,
+    server_appends: Option<u32>,
 }
 
 impl World {
@@ -59,6 +60,7 @@ impl World {
             is_clock_behind: false,
             is_disk_full: false,
             is_quota_full: false,
+            server_appends: None,
         };
         world
             .run_program(None, |program| program.lay_out())
@@ -116,7 +118,11 @@ impl World {
     }
 
     fn command(&mut self, actor: Actor, edits: &[Edit]) -> Checked {
-        let running = self.machine.start(actor, &format!("edit-{}", self.op()))?;
+        let is_git = edits.iter().all(|edit| matches!(edit, Edit::CheckOut(..)));
+        let program = if is_git { "git" } else { "edit" };
+        let running = self
+            .machine
+            .start(actor, &format!("{program}-{}", self.op()))?;
         let prompt = match actor {
             Actor::User => None,
             Actor::Agent(agent) => self.prompts[agent].clone(),
@@ -273,6 +279,7 @@ impl World {
                 self.read_tree();
             }
             Op::RevertMerged(op) => self.revert_merged(op)?,
+            Op::Serve(appends) => self.server_appends = Some(appends),
             Op::Gc => self.gc(None)?,
             Op::GcBefore(op) => self.gc(Some(op))?,
         }
@@ -369,6 +376,12 @@ impl World {
             "only a restore changes files",
             "{changed:?} changed"
         );
+        if self.is_mounted() && !self.record.is_short_of_room && self.attempt.is_none() {
+            super::check_blame::check(&self.record, &self.machine.stand_in(""))?;
+            if let Some(appends) = self.server_appends {
+                super::server::check(&mut self.machine, appends)?;
+            }
+        }
         let problems = commands::verify(&self.machine.stand_in(""))?;
         promise!(problems.is_empty(), "the store is sound", "{problems:?}");
         Ok(())

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use crate::sys::{self, Access, Cursor, Meta, RelPath, RootDir, xattr};
 
 const ACL: &str = "system.posix_acl_access";
+const USER: u16 = 0x02;
 pub const READ: u32 = 4;
 pub const SEARCH: u32 = 1;
 
@@ -13,6 +14,28 @@ pub const SEARCH: u32 = 1;
 pub struct Owner {
     pub uid: u32,
     groups: Vec<u32>,
+}
+
+/// The tag, the permissions and the id of each entry after an ACL's header.
+fn acl_entries(acl: &[u8]) -> impl Iterator<Item = (u16, u32, u32)> {
+    let entry = |&[t0, t1, bits, _, id @ ..]: &[u8; 8]| {
+        (
+            u16::from_le_bytes([t0, t1]),
+            bits.into(),
+            u32::from_le_bytes(id),
+        )
+    };
+    acl.as_chunks().0.iter().map(entry)
+}
+
+/// Whose history the store at `dir` has: the one user that root lets in, or else its owner.
+pub(super) fn user_of_store(dir: &std::path::Path) -> std::io::Result<u32> {
+    let dir = File::open(dir)?;
+    let xattrs = xattr::all(dir.as_fd()).unwrap_or_default();
+    let acl = xattrs.get(ACL.as_bytes()).and_then(|acl| acl.get(4..));
+    let guest = acl_entries(acl.unwrap_or_default()).find(|(tag, ..)| *tag == USER);
+    let owner = std::os::unix::fs::MetadataExt::uid(&dir.metadata()?);
+    Ok(guest.filter(|_| owner == 0).map_or(owner, |(.., id)| id))
 }
 
 impl Owner {
@@ -29,22 +52,13 @@ impl Owner {
 
     /// Whether mode and ACL grant `READ` or `SEARCH`. Their own inodes do, since they may change the mode.
     pub fn may(&self, wanted: u32, meta: &Meta, acl: Option<&[u8]>) -> bool {
-        const USER: u16 = 0x02;
         const OWNING_GROUP: u16 = 0x04;
         const GROUP: u16 = 0x08;
         // With an ACL, the group's bits of the mode are a mask over all of these entries.
         let mask = meta.mode >> 3;
         let entries: Vec<(u16, u32, u32)> = match acl.and_then(|acl| acl.get(4..)) {
             None => vec![(OWNING_GROUP, mask, 0)],
-            Some(acl) => (acl.as_chunks().0.iter())
-                .map(|&[t0, t1, bits, _, id @ ..]: &[u8; 8]| {
-                    (
-                        u16::from_le_bytes([t0, t1]),
-                        bits.into(),
-                        u32::from_le_bytes(id),
-                    )
-                })
-                .collect(),
+            Some(acl) => acl_entries(acl).collect(),
         };
         let granted = |applies: &dyn Fn(u16, u32) -> bool| {
             let applying = entries.iter().filter(|&&(tag, _, id)| applies(tag, id));

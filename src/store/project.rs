@@ -7,11 +7,12 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::layout::Layout;
+use super::owner::user_of_store;
 use crate::sys::Timestamp;
 
 const LINK: &str = "project";
@@ -100,10 +101,13 @@ impl Layout {
 
     fn counters(&self) -> io::Result<File> {
         let mut options = File::options();
+        options.mode(0o600).custom_flags(crate::sys::O_NOFOLLOW);
         let file = (options.read(true).write(true).create(true)).open(self.file(COUNTERS))?;
-        if file.metadata()?.len() == 0 {
-            // The owner's own daemons count on from a store of root's. Nobody else can enter a store.
-            _ = file.set_permissions(PermissionsExt::from_mode(0o666));
+        // The user's own daemons count on from a store of root's.
+        let (meta, user) = (file.metadata()?, user_of_store(&self.dir)?);
+        if meta.uid() != user || meta.mode() & 0o077 != 0 {
+            _ = fchown(&file, Some(user), None)
+                .and_then(|()| file.set_permissions(PermissionsExt::from_mode(0o600)));
         }
         Ok(file)
     }
@@ -160,6 +164,13 @@ mod tests {
         assert_eq!(side.take_number(Counter::Sessions, 0), 1);
         assert!(side.has_sessions());
         fs::write(main.file(COUNTERS), [0xff; 16]).unwrap();
+        fs::set_permissions(main.file(COUNTERS), PermissionsExt::from_mode(0o666)).unwrap();
         assert_eq!(main.take_number(Counter::Prompts, 6), 7);
+        for store in [main, side] {
+            assert_eq!(
+                store.file(COUNTERS).metadata().unwrap().mode() & 0o777,
+                0o600
+            );
+        }
     }
 }

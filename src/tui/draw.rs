@@ -10,6 +10,7 @@ use super::{Pane, Review};
 use crate::api::PromptState;
 use crate::render::log::{amount, change_name, letter};
 use crate::render::patch::visible;
+use crate::render::short_path;
 use crate::sys::escape;
 
 const KEYS: &str =
@@ -37,6 +38,10 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
             format!("{mark}{:4} ", row.id).yellow(),
             format!("{} ", row.time.format("%H:%M:%S")).dim(),
             format!("{:6} ", escape(&row.who)).bold(),
+            match row.home.as_ref().filter(|_| row.under.is_none()) {
+                Some(home) => format!("({}) ", short_path(&home.checkout.place.0)).magenta(),
+                None => "".into(),
+            },
             match row.state.filter(|state| *state != PromptState::New) {
                 Some(PromptState::Accepted) => "[accepted] ".dim(),
                 Some(state) => format!("[{}] ", state.words()).red(),

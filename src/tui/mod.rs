@@ -4,16 +4,17 @@ mod draw;
 mod rows;
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    self, ChangeKind, ChangeReport, Diff, DiffOptions, LogOptions, Rendered, RevertOptions,
-    StepChoice, StepName, WorkName, Workspace,
+    self, ChangeKind, ChangeReport, Diff, DiffOptions, LogOptions, PromptState, Rendered,
+    RevertOptions, StepChoice, StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
-use crate::render::count;
-use crate::tui::rows::{ReviewRow, Rows};
+use crate::render::{count, short_path};
+use crate::tui::rows::{Home, ReviewRow, Rows};
 
 /// A file of the selected step.
 struct File {
@@ -36,7 +37,7 @@ struct Review<'a> {
     /// What is being typed after `/`.
     typed: Option<String>,
     /// What the selected prompt or step did.
-    changes: Option<(WorkName, Diff)>,
+    changes: Option<((WorkName, Option<WorkName>), Diff)>,
     /// The changes of the selected step, what is gone first and what is inside `.git` last.
     files: Vec<File>,
     diff: Rendered,
@@ -47,16 +48,13 @@ struct Review<'a> {
     scroll: usize,
     message: Option<String>,
     is_asking: bool,
+    /// The other checkout that the question is about.
+    target: Option<Rc<Home>>,
     /// The reverts made here, for `u`.
-    made: Vec<StepName>,
+    made: Vec<(StepName, Option<Rc<Home>>)>,
 }
 
 pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
-    let elsewhere = api::new_elsewhere(workspace, &options)?;
-    let message = elsewhere.last().map(|oldest| {
-        let prompts = count(elsewhere.len(), "new prompt");
-        format!("Other worktrees have {prompts}; `overlayctl review {oldest}` opens one.")
-    });
     let mut review = Review {
         workspace,
         list: Rows::new(options),
@@ -67,7 +65,8 @@ pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
         focus: Pane::Steps,
         selected: [0; 3],
         scroll: 0,
-        message,
+        message: None,
+        target: None,
         is_asking: false,
         made: Vec::new(),
     };
@@ -83,6 +82,7 @@ impl Review<'_> {
     fn interact(&mut self, terminal: &mut ratatui::DefaultTerminal) -> Result<()> {
         loop {
             self.workspace.pause();
+            self.workspace_of(&self.target).pause();
             terminal
                 .draw(|frame| draw::draw(frame, self))
                 .context("cannot use the terminal")?;
@@ -137,7 +137,7 @@ impl Review<'_> {
                     return Ok(());
                 };
                 self.list.toggle(prompt);
-                return self.go_to(Some(prompt));
+                return self.go_to(Some((prompt, None)));
             }
             KeyCode::Down | KeyCode::Char('j') => return self.select(1),
             KeyCode::Up | KeyCode::Char('k') => return self.select(-1),
@@ -166,7 +166,7 @@ impl Review<'_> {
                         .into(),
                 )
             }
-            KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
+            KeyCode::Char('x') if self.rows(self.focus) > 0 => self.ask(),
             KeyCode::Char('r') => return self.reload(),
             KeyCode::Char('n') => {
                 self.list.toggle_new();
@@ -176,11 +176,11 @@ impl Review<'_> {
             KeyCode::Char('a') => return self.accept_selected(),
             KeyCode::Char('A') if self.list.query.is_empty() => return self.accept(&[]),
             KeyCode::Char('u') => {
-                let Some(step) = self.made.pop() else {
+                let Some((step, home)) = self.made.pop() else {
                     self.message = Some("Nothing has been rejected here.".into());
                     return Ok(());
                 };
-                api::roll_back(self.workspace, step, "taken back in review")?;
+                api::roll_back(self.workspace_of(&home), step, "taken back in review")?;
                 self.message = Some("Put back what was last rejected.".into());
                 return self.reload();
             }
@@ -192,10 +192,26 @@ impl Review<'_> {
     /// With no names, all that is new. What came after the list was read stays new.
     fn accept(&mut self, names: &[WorkName]) -> Result<()> {
         let (options, seen) = (&self.list.options, Some(self.list.seen));
-        let report = api::accept(self.workspace, names, options, seen)?;
+        let (mut own, mut accepted) = (names.to_vec(), Vec::new());
+        for home in &self.list.homes {
+            let prompts = home.checkout.prompts.iter();
+            let meant = prompts.filter(|it| {
+                names.contains(&it.id) || (names.is_empty() && it.state == Some(PromptState::New))
+            });
+            let meant = Vec::from_iter(meant.map(|prompt| prompt.id));
+            if !meant.is_empty() {
+                own.retain(|name| !meant.contains(name));
+                let (workspace, options) = (&home.checkout.workspace, &LogOptions::default());
+                accepted.extend(api::accept(workspace, &meant, options, Some(home.seen))?.accepted);
+            }
+        }
+        if names.is_empty() || !own.is_empty() {
+            accepted.extend(api::accept(self.workspace, &own, options, seen)?.accepted);
+        }
+        let accepted = BTreeSet::from_iter(accepted.iter().map(|prompt| prompt.id));
         self.message = Some(match names {
             [only] => format!("Accepted {only}."),
-            _ => format!("Accepted {}.", count(report.accepted.len(), "prompt")),
+            _ => format!("Accepted {}.", count(accepted.len(), "prompt")),
         });
         self.reload()
     }
@@ -246,18 +262,46 @@ impl Review<'_> {
         }
     }
 
+    fn row(&self) -> Option<&ReviewRow> {
+        self.list.rows.get(self.selected[0])
+    }
+
     fn work(&self) -> Option<WorkName> {
-        self.list.rows.get(self.selected[0]).map(|row| row.id)
+        self.row().map(|row| row.id)
+    }
+
+    fn workspace_of<'s>(&'s self, home: &'s Option<Rc<Home>>) -> &'s Workspace {
+        home.as_ref()
+            .map_or(self.workspace, |home| &home.checkout.workspace)
+    }
+
+    /// Another checkout's prompt comes out of this one if it has been merged, and else out of that.
+    fn ask(&mut self) {
+        let Some(row) = self.row() else { return };
+        let is_merged = || {
+            let options = RevertOptions::new(StepChoice::Named(vec![row.id]), String::new());
+            api::prepare_revert(self.workspace, &options).is_ok()
+        };
+        let is_whole = self.focus == Pane::Steps && row.under.is_none();
+        let target = row
+            .home
+            .clone()
+            .filter(|home| !(is_whole && (home.checkout.is_gone || is_merged())));
+        if target.as_ref().is_some_and(|home| home.checkout.is_gone) {
+            self.message = Some("That worktree is gone: reject the whole prompt instead.".into());
+        } else {
+            (self.target, self.is_asking) = (target, true);
+        }
     }
 
     /// Loads what the selection needs.
     fn load(&mut self) -> Result<()> {
-        let Some(step) = self.work() else {
+        let Some((key, home)) = self.row().map(|row| (row.key(), row.home.clone())) else {
             (self.files, self.diff) = Default::default();
             return Ok(());
         };
         let options = DiffOptions {
-            work: Some(step),
+            work: Some(key.0),
             breadth: self.list.options.breadth,
             hides_refreshes: true,
             folds_regenerable: true,
@@ -265,10 +309,10 @@ impl Review<'_> {
             ..DiffOptions::default()
         };
         let diff = match self.changes.take() {
-            Some((known, diff)) if known == step => diff,
-            _ => api::diff(self.workspace, &options)?,
+            Some((known, diff)) if known == key => diff,
+            _ => api::diff(self.workspace_of(&home), &options)?,
         };
-        let (_, diff) = self.changes.insert((step, diff));
+        let (_, diff) = self.changes.insert((key, diff));
         let files = diff.entries().enumerate().map(|(at, entry)| File {
             change: entry.report(),
             is_edit: entry.is_edit(),
@@ -287,15 +331,15 @@ impl Review<'_> {
 
     /// Reads history again, and stays on the same row.
     fn reload(&mut self) -> Result<()> {
-        let current = self.work();
+        let current = self.row().map(ReviewRow::key);
         self.list.load(self.workspace)?;
         self.go_to(current)
     }
 
-    fn go_to(&mut self, id: Option<WorkName>) -> Result<()> {
+    fn go_to(&mut self, key: Option<(WorkName, Option<WorkName>)>) -> Result<()> {
         self.changes = None;
-        match self.list.rows.iter().position(|row| Some(row.id) == id) {
-            Some(at) if id == self.work() => self.selected[0] = at,
+        match self.list.rows.iter().position(|row| Some(row.key()) == key) {
+            Some(at) if at == self.selected[0] => self.selected[0] = at,
             Some(at) => self.selected = [at, 0, 0],
             None => self.selected = [0; 3],
         }
@@ -307,7 +351,7 @@ impl Review<'_> {
         let Some(id) = self.work() else {
             return String::new();
         };
-        match (self.focus, self.file()) {
+        let what = match (self.focus, self.file()) {
             (Pane::Files, Some(file)) => format!("what {id} did to {}", file.change.path),
             (Pane::Hunks, Some(file)) => format!(
                 "hunk {} of {} in {id}",
@@ -315,6 +359,14 @@ impl Review<'_> {
                 file.change.path
             ),
             _ => format!("all of {} {id}", id.noun()),
+        };
+        match (
+            &self.target,
+            self.row().is_some_and(|row| row.home.is_some()),
+        ) {
+            (Some(home), _) => format!("{what}, in {}", short_path(&home.checkout.place.0)),
+            (None, true) => format!("{what}, in this checkout"),
+            (None, false) => what,
         }
     }
 
@@ -339,12 +391,13 @@ impl Review<'_> {
                 .entries()
                 .nth(file.entry)
                 .map(|entry| entry.part(hunks));
-        } else {
+        } else if self.target.is_some() || self.row().is_some_and(|row| row.home.is_none()) {
             options.seen = Some(diff.seen()?);
         }
-        let prepared =
-            api::prepare_revert(self.workspace, &options).inspect_err(|_| _ = self.reload())?;
-        let report = api::commit(self.workspace, prepared, &|_, _| ())?;
+        let target = self.target.clone();
+        let prepared = api::prepare_revert(self.workspace_of(&target), &options);
+        let prepared = prepared.inspect_err(|_| _ = self.reload())?;
+        let report = api::commit(self.workspace_of(&target), prepared, &|_, _| ())?;
         let obstacle = report
             .purpose
             .conflicts()
@@ -366,7 +419,7 @@ impl Review<'_> {
                 (None, None) if !rest.is_empty() => format!("Nothing was changed.{rest}"),
                 (None, None) => "That has already been taken back.".into(),
                 (None, Some(made)) => {
-                    self.made.push(made);
+                    self.made.push((made, target));
                     format!("Rejected {}. Press u to put it back.{rest}", self.subject())
                 }
             },

@@ -1,14 +1,27 @@
 //! The list that `review` opens on: prompts, and the steps that belong to none.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
 
-use crate::api::{self, LogOptions, PromptState, Seq, StepReport, Time, WorkName, Workspace};
+use crate::api::{
+    self, LogOptions, OtherCheckout, PromptState, Seq, StepReport, Time, WorkName, Workspace,
+};
 use crate::error::Result;
 
 /// Steps are loaded this many at a time.
 const PAGE: usize = 200;
 
+/// Another checkout, and how far its history went when the list was read.
+pub struct Home {
+    pub checkout: OtherCheckout,
+    pub seen: Seq,
+}
+
+/// A step, and where it was made, unless that is here.
+type PlacedStep = (StepReport, Option<Rc<Home>>);
+
 pub struct ReviewRow {
+    pub home: Option<Rc<Home>>,
     pub id: WorkName,
     pub time: Time,
     /// The actor, and its session.
@@ -29,11 +42,17 @@ impl ReviewRow {
         self.under.or(self.is_open.map(|_| self.id))
     }
 
-    fn of(step: &StepReport, under: Option<WorkName>) -> Self {
+    /// Each store numbers its own steps, so an id alone does not tell two rows apart.
+    pub fn key(&self) -> (WorkName, Option<WorkName>) {
+        (self.id, self.under)
+    }
+
+    fn of((step, home): &PlacedStep, under: Option<WorkName>) -> Self {
         let who = step.session.map_or(step.actor.clone(), |session| {
             format!("{} {session}", step.actor)
         });
         Self {
+            home: home.clone(),
             id: step.id.into(),
             time: step.time,
             who,
@@ -52,7 +71,10 @@ pub struct Rows {
     pub query: String,
     /// How far history went when the list was read.
     pub seen: Seq,
-    steps: Vec<StepReport>,
+    pub homes: Vec<Rc<Home>>,
+    steps: Vec<PlacedStep>,
+    /// There may be older steps.
+    is_full: bool,
     open: HashSet<WorkName>,
 }
 
@@ -77,38 +99,72 @@ impl Rows {
             options,
             query: String::new(),
             seen: Seq::default(),
+            homes: Vec::new(),
             steps: Vec::new(),
+            is_full: false,
         }
     }
 
     /// Has the next `load` read a page more. Returns whether there may be one.
     pub fn extend(&mut self) -> bool {
-        let is_full = self.query.is_empty() && self.options.limit == Some(self.steps.len());
-        if is_full {
-            self.options.limit = Some(self.steps.len() + PAGE);
+        if self.is_full {
+            self.options.limit = self.options.limit.map(|limit| limit + PAGE);
         }
-        is_full
+        self.is_full
+    }
+
+    /// The steps of one checkout that `list` gives and that match the query.
+    fn matching(
+        &self,
+        options: &LogOptions,
+        list: impl Fn(&LogOptions) -> Result<(Vec<StepReport>, Seq)>,
+    ) -> Result<(Vec<StepReport>, Seq)> {
+        let (mut steps, seen) = list(options)?;
+        if !self.query.is_empty() {
+            let search = Some(self.query.clone().into());
+            let in_lines = list(&LogOptions {
+                search,
+                ..options.clone()
+            })?
+            .0;
+            let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
+            steps.retain(|step| in_lines.contains(&step.id) || mentions(step, &self.query));
+        }
+        Ok((steps, seen))
     }
 
     pub fn load(&mut self, workspace: &Workspace) -> Result<()> {
-        if self.query.is_empty() {
-            let log = api::log(workspace, &self.options)?;
-            (self.steps, self.seen) = (log.steps()?, log.seen()?);
-            // What is accepted or rejected here stays in the list.
-            if let Some(kept) = &mut self.options.only_new_and {
-                kept.extend(self.steps.iter().filter_map(|step| step.prompt_id));
-            }
-        } else {
-            let mut all = self.options.clone();
-            (all.limit, all.only_new_and) = (Some(0), None);
-            let mut search = all.clone();
-            search.search = Some(self.query.clone().into());
-            let in_lines = api::log(workspace, &search)?.steps()?;
-            let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
-            let log = api::log(workspace, &all)?;
-            (self.steps, self.seen) = (log.steps()?, log.seen()?);
+        let mut options = self.options.clone();
+        if !self.query.is_empty() {
+            (options.limit, options.only_new_and) = (Some(0), None);
+        }
+        let (own, seen) = self.matching(&options, |options| {
+            let log = api::log(workspace, options)?;
+            Ok((log.steps()?, log.seen()?))
+        })?;
+        (self.seen, self.is_full) = (
+            seen,
+            self.query.is_empty() && options.limit == Some(own.len()),
+        );
+        self.steps = own.into_iter().map(|step| (step, None)).collect();
+        self.homes.clear();
+        for checkout in api::prompts_elsewhere(workspace, &options)? {
+            let (steps, seen) = self.matching(&options, |options| checkout.steps(options))?;
+            self.steps.retain(|(step, _)| !checkout.has(step));
+            let home = Rc::new(Home { checkout, seen });
+            (self.steps).extend(steps.into_iter().map(|step| (step, Some(home.clone()))));
             self.steps
-                .retain(|step| in_lines.contains(&step.id) || mentions(step, &self.query));
+                .sort_by_key(|(step, _)| std::cmp::Reverse(step.time.0));
+            self.homes.push(home);
+        }
+        // What is accepted or rejected here stays in the list.
+        if let Some(kept) = self
+            .options
+            .only_new_and
+            .as_mut()
+            .filter(|_| self.query.is_empty())
+        {
+            kept.extend(self.steps.iter().filter_map(|(step, _)| step.prompt_id));
         }
         self.arrange();
         Ok(())
@@ -131,16 +187,16 @@ impl Rows {
     }
 
     fn arrange(&mut self) {
-        let mut by_prompt = HashMap::<WorkName, Vec<&StepReport>>::new();
-        for step in &self.steps {
+        let mut by_prompt = HashMap::<WorkName, Vec<&PlacedStep>>::new();
+        for placed @ (step, _) in &self.steps {
             if let Some(id) = step.prompt_id {
-                by_prompt.entry(id).or_default().push(step);
+                by_prompt.entry(id).or_default().push(placed);
             }
         }
         self.rows.clear();
-        for step in &self.steps {
+        for placed @ (step, _) in &self.steps {
             let Some(id) = step.prompt_id else {
-                self.rows.push(ReviewRow::of(step, None));
+                self.rows.push(ReviewRow::of(placed, None));
                 continue;
             };
             let Some(members) = by_prompt.remove(&id) else {

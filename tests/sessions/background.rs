@@ -271,3 +271,36 @@ fn a_database_reset_that_changed_no_file_is_listed_with_its_prompt() {
         w.ctl(&["undo"]).says("1 removed").says("prisma");
     });
 }
+
+#[test]
+fn cursors_subagent_works_for_the_prompt_that_started_it() {
+    run_as_user(|w| {
+        w.start("true", &[]);
+        let send = |conversation: &str, name: &str, mut fields: Value| {
+            (fields["cursor_version"], fields["conversation_id"]) =
+                ("3".into(), conversation.into());
+            event(conversation, name, fields)
+        };
+        let call = |conversation: &str, tool: &str, command: &str| {
+            let input = if tool == "Shell" { "command" } else { "prompt" };
+            let call = json!({ "tool_use_id": command, "tool_name": tool, "tool_input": { input: command } });
+            send(conversation, "preToolUse", call.clone())
+                + command
+                + "\n"
+                + &send(conversation, "postToolUse", call)
+        };
+        let typed = |words: &str| send("parent", "beforeSubmitPrompt", json!({ "prompt": words }));
+        let script = [
+            typed("feature"),
+            call("parent", "Task", "true"),
+            send("parent", "stop", json!({})),
+            typed("typo"),
+            call("child", "Shell", "touch first"),
+            call("parent", "Shell", "touch typo"),
+            call("child", "Shell", "touch second"),
+            call("stranger", "Shell", "touch other"),
+        ];
+        w.sh(&format!("bash {}", w.script(&script.concat())));
+        assert_eq!(work(w), ["feature: first second", "typo: typo"]);
+    });
+}

@@ -1,8 +1,9 @@
 //! A repository and its worktrees have one list of prompts, and a revert changes the checkout that it is run in.
 
-use crate::common::agent::{each, turn_script};
+use crate::common::agent::{each, event, tool_call, turn_script};
+use crate::common::terminal::Terminal;
 use crate::common::{NOBODY, Ran, Workspace, run, run_as_user};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Runs a script as the owner, in the main checkout.
 type Shell<'a> = &'a dyn Fn(&str) -> Ran;
@@ -142,5 +143,136 @@ fn so_is_one_in_a_covered_home() {
             "cd {far}/tree; overlayctl revert p6 >&2; git status -s; git log -1 --format=%s"
         ));
         assert_eq!(reverted.exits(0).out, "mine\n");
+    });
+}
+
+#[test]
+fn what_this_checkout_has_got_by_itself_is_not_taken_for_merged_work() {
+    run_as_user(|w| {
+        let files = "seq 5 > d; printf '\\0' > bin; git add -A; git commit -qm more";
+        let trees = "git worktree add -q trees/side; git worktree add -q trees/third";
+        w.start(
+            &format!("{MAIN}; {files}; echo trees > .git/info/exclude; {trees}"),
+            &[],
+        );
+        let same = "sed -i s/^10$/ten/ a; git mv b moved; git rm -q c; echo new > new; printf '\\0x' > bin";
+        let third = "sed -i s/^3$/three/ d; echo both > both";
+        let own = "sed -i s/^20$/twenty/ a; git add -A; git commit -qm feature";
+        w.turn_in("trees/side", "one", "feature", &[same, third, own]);
+        let refused = || {
+            w.try_ctl(&["revert", "p1", "--dry-run"]).says("trees/side");
+            let plan = w.try_ctl(&["--json", "revert", "p1", "--dry-run"]).out;
+            let plan: Value = serde_json::from_str(&plan).unwrap_or_default();
+            let changes = plan["changes"].as_array().cloned().unwrap_or_default();
+            let is_there = |it: &Value| {
+                it["path"]
+                    .as_str()
+                    .is_some_and(|it| it.starts_with("trees/") || it.starts_with(".git"))
+            };
+            assert!(changes.iter().all(is_there), "{plan}");
+        };
+        w.sh(same);
+        w.sh("git add -A; git stash -q; git stash pop -q; git add -A; git commit -qm mine");
+        refused();
+        w.sh(&format!(
+            "cd trees/third; {third}; git add -A; git commit -qm third"
+        ));
+        w.sh("git cherry-pick third");
+        refused();
+        w.sh("git merge -q --no-edit side");
+        w.ctl(&["revert", "p1"]);
+        assert_eq!(w.sh("git status -s; grep '[a-z]' a"), " M a\nten\n");
+
+        // Whoever settles a conflict has merged, and so has whoever applies a patch.
+        w.sh("git commit -qam back; sed -i s/^5$/mine/ a; git commit -qam five");
+        w.turn_in(
+            "trees/side",
+            "one",
+            "five",
+            &["sed -i s/^5$/five/ a; git commit -qam 5"],
+        );
+        w.sh("git merge -q side || true");
+        w.sh("sed -i -e '/^[<=>]/d' -e /mine/d a; git commit -qam merged");
+        w.turn_in("trees/side", "one", "one", &["sed -i s/^1$/one/ d"]);
+        w.sh("git -C trees/side diff | git apply");
+        // An edit that was tried here and dropped does not hide the merge.
+        w.turn_in(
+            "trees/side",
+            "one",
+            "nine",
+            &["sed -i s/^9$/nine/ moved; git rm -q new; git commit -qm 9 moved new"],
+        );
+        w.sh("sed -i s/^9$/nine/ moved; rm new");
+        w.sh("git checkout -q moved new; git cherry-pick side");
+        w.ctl(&["revert", "p2.."]);
+        assert_eq!(
+            w.sh("grep -h '[a-z]' a d moved new | xargs"),
+            "ten three new\n"
+        );
+    });
+}
+
+#[test]
+fn a_prompt_that_reaches_into_a_sibling_is_shown_and_reviewed_from_either() {
+    run_as_user(|w| {
+        w.start(&format!("{MAIN}; git worktree add -q ~/side"), &[]);
+        let job = "(until [ -e ~/go ]; do sleep 0.02; done; echo job > job; touch ~/done) > /dev/null 2>&1 &";
+        let visits = [
+            "cd ../side && sed -i s/^10$/ten/ a",
+            &format!("cd ~/side; {job}"),
+        ];
+        w.turn("one", "visit", &visits);
+        w.sh("touch ~/go; until [ -e ~/done ]; do sleep 0.02; done");
+        // Here the agent itself goes there, and its hooks with it.
+        let wander = event("one", "UserPromptSubmit", json!({ "prompt": "wander" }))
+            + "export CLAUDE_PROJECT_DIR=$PWD; cd ../side\n"
+            + &tool_call("one", "echo far > far")
+            + &event("one", "Stop", json!({}));
+        w.sh(&format!("bash {}", w.script(&wander)));
+        for dir in [".", "~/side"] {
+            let prompts = w.sh(&format!("cd {dir}; overlayctl --json log --prompts"));
+            let prompts: Value = serde_json::from_str(&prompts).unwrap();
+            assert_eq!(each(&prompts, "text"), ["wander", "visit"]);
+            assert_eq!(each(&prompts, "session"), ["a1", "a1"]);
+            assert_eq!(each(&prompts[1]["changes"], "path"), ["a", "job"]);
+            assert!(
+                each(&prompts, "worktree")
+                    .iter()
+                    .all(|it| it.ends_with("/side"))
+            );
+        }
+        let shown = "overlayctl show p1 a | sed -n 10p; overlayctl show p1+ \"$PWD/a\" | sed -n 10p; overlayctl show 'after p2' far";
+        assert_eq!(w.sh(shown), "10\nten\nfar\n");
+        w.ctl(&["blame", "--at", "p2+", "a"]).says("visit");
+        w.ctl(&["diff", "p1", "p2+"]).says("+ten").says("+far");
+        assert_eq!(
+            w.sh("overlayctl export p2 ~/copy >&2; ls ~/copy | xargs"),
+            "a b c job\n"
+        );
+
+        w.sh("git -C ~/side commit -qam ten; git merge -q side");
+        let terminal = Terminal::open(w);
+        terminal.start("overlayctl review");
+        terminal.shows("side) visit");
+        terminal.press(&["/", "wander", "Enter"]);
+        terminal.shows("+far");
+        terminal.reject("all of prompt p2, in ~/side");
+        terminal.shows("[reverted]");
+        terminal.press(&["/", "visit", "Enter"]);
+        terminal.shows("+ten");
+        terminal.reject("all of prompt p1, in this checkout");
+        terminal.shows("Rejected");
+        assert_eq!(
+            w.sh("git status -s; git -C ~/side status -s"),
+            " M a\n?? job\n"
+        );
+        terminal.press(&["u", "u", "Escape"]);
+        terminal.shows("that are new");
+        terminal.press(&["A"]);
+        terminal.shows("Accepted 2 prompts");
+        assert_eq!(
+            w.sh("git status -s; git -C ~/side status -s"),
+            "?? far\n?? job\n"
+        );
     });
 }

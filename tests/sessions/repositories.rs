@@ -106,6 +106,60 @@ fn what_the_agent_staged_goes_and_what_the_user_staged_stays() {
 }
 
 #[test]
+fn the_agents_lines_go_from_a_file_that_the_user_has_staged_again() {
+    run_as_user(|w| {
+        w.start(CLEAN, &[]);
+        w.turn("one", "stage", &["sed -i s/^3$/agent/ a b; git add a b"]);
+        w.sh("sed -i s/^20$/mine/ a; git add a; sed -i s/^25$/unstaged/ a");
+        w.sh("sed -i s/agent/changed/ b; git add b");
+        let state = || {
+            w.sh(
+                "git fsck --no-dangling 2>&1; git status -s; git show :a :b | grep '[a-z]' | xargs",
+            )
+        };
+        let (id, before) = (w.ids("stage").0, state());
+        w.ctl(&["revert", &id, "--theirs"]);
+        assert_eq!(state(), "MM a\nmine\n");
+        w.ctl(&["undo"]);
+        assert_eq!(state(), before);
+        w.ctl(&["revert", &id, "--ours"]);
+        assert_eq!(state(), "MM a\nM  b\nmine changed\n");
+        w.ctl(&["undo"]);
+        let said = w.try_ctl(&["revert", &id, "--markers"]).exits(3);
+        said.says("stay staged in b");
+        w.ctl(&["undo"]);
+
+        // What has been committed is not staged as a change back.
+        w.sh("git commit -qm mine; git add a");
+        w.ctl(&["revert", &id, "--theirs"]);
+        assert_eq!(state(), "MM a\n M b\nagent mine unstaged changed\n");
+    });
+}
+
+#[test]
+fn undo_leaves_the_record_of_a_remote_and_a_rewind_says_that_it_does_not() {
+    run_as_user(|w| {
+        let (start, clean) = w.start(&format!("{CLEAN} {ORIGIN}"), &[]);
+        w.sh("echo x >> a; git commit -qam fix; git push -q");
+        w.ctl(&["undo"]).says("What was pushed stays on the remote");
+        assert_eq!(state(w), "first\nfix\n");
+        w.ctl(&["redo"]);
+        w.sh("echo y >> a; git commit -qam second");
+        w.sh("git push -q");
+        w.sh("git clone -q ~/origin ~/other; cd ~/other; git commit -q --allow-empty -m theirs; git push -q");
+        w.sh("git fetch -q");
+        w.ctl(&["undo"]).says("Passed over").says("second");
+        assert_eq!(state(w), "fix\ntheirs\n");
+        w.sh("git pull -q");
+        w.ctl(&["undo"]);
+        assert_eq!(state(w), "fix\ntheirs\n");
+        w.ctl(&["rewind", &start])
+            .says("`git fetch` brings it up to date");
+        assert_same(&w.tree(), &clean, "a rewind is exact");
+    });
+}
+
+#[test]
 fn a_submodule_goes_back_with_its_head() {
     for scope in ["workspace", "repository"] {
         run_as_user(move |w| {

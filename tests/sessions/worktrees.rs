@@ -204,12 +204,22 @@ fn a_sibling_worktree_is_covered_with_its_repository_and_is_in_nobodys_way() {
             "precious\n"
         );
 
+        let old = w.sh("cd ~/old; overlayctl --json status");
+        let old: serde_json::Value = serde_json::from_str(&old).unwrap();
+        let old = old["store"].as_str().unwrap();
         w.sh("rm -r ~/old; git worktree prune; git worktree remove --force ~/new; git worktree add -q ~/new");
         assert_eq!(mounted(w), "late new\n");
         assert_eq!(
             w.sh("cd ~/new; overlayctl restore draft >&2; cat draft"),
             "only\n"
         );
+
+        // A removed one's history goes after 30 days of use, however long ago those were.
+        for (days, stays) in [(30, true), (31, false)] {
+            w.sh(&format!("seq {days} > {old}/gone"));
+            w.sh(&format!("git worktree add -q ~/day{days}"));
+            assert_eq!(std::path::Path::new(old).exists(), stays, "{days}");
+        }
         w.unmount();
         assert_eq!(mounted(w), "\n");
         w.configure("worktrees = false");

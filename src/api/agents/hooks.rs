@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::siblings::Siblings;
 use crate::agent::conversation::end_of;
 use crate::agent::risk;
 use crate::agent::setup::HookSet;
@@ -266,7 +267,13 @@ impl AgentWorkspace {
         is_retry: bool,
     ) -> Result<Vec<String>> {
         let (Workspace { client, dir, .. }, tool) = (&self.workspace, call.2);
-        let begun = client.call(Request::Agent(AgentNews::BeginCall(announced(call, dir))));
+        let (siblings, own) = (Siblings::of(&client.workspace), announced(call, dir));
+        let begun = client.call(Request::Agent(
+            match siblings.errand(client, &own, &Vec::from_iter(started_in())) {
+                Some(errand) => AgentNews::BeginErrand(own.clone(), errand),
+                None => AgentNews::BeginCall(own.clone()),
+            },
+        ));
         let is_new = begun.map(|reply| is_retry || matches!(reply, Reply::IsNew(true)));
         if !self.unless_warned(is_new)? {
             return Ok(Vec::new());
@@ -305,6 +312,7 @@ impl AgentWorkspace {
             .map(|(path, why)| format!("{} was not saved in full: {why}", escape(path)))
             .chain((more > 0).then(|| format!("{more} more paths were not saved")));
         mark(client, marks.collect(), Vec::new())?;
+        siblings.visit(client, (tool, dir), &own);
         Ok(risk.warnings)
     }
 
@@ -317,7 +325,8 @@ impl AgentWorkspace {
         client.call(request).map(drop)
     }
 
-    pub fn end_tool_call(&self, id: &str, outcome: CallOutcome) -> Result<()> {
+    pub fn end_tool_call(&self, conversation: &str, id: &str, outcome: CallOutcome) -> Result<()> {
+        Siblings::of(self.workspace.location()).leave(conversation, Some(id));
         let id = id.into();
         self.end(Request::Agent(AgentNews::EndCall { id, outcome }))
     }
@@ -330,6 +339,7 @@ impl AgentWorkspace {
     }
 
     pub fn end_turn(&self, conversation: &str) -> Result<()> {
+        Siblings::of(self.workspace.location()).leave(conversation, None);
         self.end(Request::Agent(AgentNews::EndTurn {
             conversation: conversation.into(),
         }))
@@ -337,6 +347,7 @@ impl AgentWorkspace {
 
     /// Notes a new prompt. Returns where the conversation's last one was, if something has been taken back since.
     pub fn begin_prompt(&self, conversation: &str, prompt: &str) -> Result<Option<Seq>> {
+        Siblings::of(self.workspace.location()).leave(conversation, None);
         let request = Request::Prompt {
             conversation: conversation.into(),
             prompt: prompt.into(),

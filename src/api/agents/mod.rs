@@ -2,6 +2,7 @@
 
 mod hooks;
 mod run;
+mod siblings;
 
 pub use hooks::*;
 pub use run::*;

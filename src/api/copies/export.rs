@@ -199,6 +199,9 @@ pub fn export(
     all: bool,
     progress: Progress<'_>,
 ) -> Result<ExportReport> {
+    if let Some((home, _)) = workspace.home_of_instant(when, Path::new("."))? {
+        return export(&home, when, &workspace.dir.join(dir), all, progress);
+    }
     workspace.client.flush_mappings();
     let history = workspace.rechecked_snapshot(true)?;
     let resolved = workspace.resolve_for(&history, when, &[])?;

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::groups::Grouping;
+use super::groups::{GroupReport, Grouping};
 use super::log::{LogOptions, log};
 use super::states::{PromptState, States};
-use crate::api::report::{PromptRef, Report, UseError, WorkName};
+use super::steps::StepReport;
+use crate::api::report::{PathName, PromptRef, Report, UseError, WorkName};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::protocol::Request;
@@ -21,21 +22,63 @@ pub struct AcceptReport {
 
 impl Report for AcceptReport {}
 
-/// The new prompts of the project's other checkouts, of those that `options` list.
-pub fn new_elsewhere(workspace: &Workspace, options: &LogOptions) -> Result<Vec<WorkName>> {
-    let log = log(workspace, options)?;
-    if workspace.project(&log.history)?.others.is_empty() {
-        return Ok(Vec::new());
+/// Another checkout of the project, with the prompts that worked there.
+pub struct OtherCheckout {
+    pub workspace: Workspace,
+    pub place: PathName,
+    pub is_gone: bool,
+    pub prompts: Vec<GroupReport>,
+}
+
+impl OtherCheckout {
+    /// Those steps of its prompts that `options` list, and how far its history went.
+    pub fn steps(&self, options: &LogOptions) -> Result<(Vec<StepReport>, Seq)> {
+        let first = self.prompts.iter().map(|prompt| prompt.time.0).min();
+        let options = LogOptions {
+            since: first.map(|time| time.plus(-1).exact()),
+            limit: Some(0),
+            ..options.clone()
+        };
+        let log = log(&self.workspace, &options)?;
+        let mut steps = log.steps()?;
+        steps.retain(|step| self.has(step));
+        Ok((steps, log.seen()?))
     }
-    let mut names = Vec::new();
+
+    pub fn has(&self, step: &StepReport) -> bool {
+        self.prompts.iter().any(|it| Some(it.id) == step.prompt_id)
+    }
+}
+
+/// The prompts that `options` list and that this checkout's commands would not show.
+pub fn prompts_elsewhere(
+    workspace: &Workspace,
+    options: &LogOptions,
+) -> Result<Vec<OtherCheckout>> {
+    let (log, mut all) = (log(workspace, options)?, Vec::new());
+    if options.work.is_some() || workspace.project(&log.history)?.others.is_empty() {
+        return Ok(all);
+    }
+    let mut by_place = BTreeMap::<_, Vec<_>>::new();
     for group in log.project_groups(workspace, Grouping::Prompts)? {
-        if group.state == Some(PromptState::New)
-            && workspace.home_of(&log.history, group.id.0)?.is_some()
-        {
-            names.push(group.id);
+        let is_covered = options.breadth.all && log.history.steps().of(group.id.0).is_ok();
+        if !group.is_here && !is_covered {
+            by_place
+                .entry(group.worktree.clone())
+                .or_default()
+                .push(group);
         }
     }
-    Ok(names)
+    for (place, prompts) in by_place {
+        let home = workspace.home_of(&log.history, prompts[0].id.0)?;
+        all.extend(home.map(|workspace| OtherCheckout {
+            is_gone: !place.0.is_dir(),
+            workspace,
+            place,
+            prompts,
+        }));
+    }
+    Ok(all)
 }
 
 /// As `accept`, in all checkouts of the project.
@@ -51,10 +94,18 @@ pub fn accept_in_project(
     };
     let others = names
         .is_empty()
-        .then(|| new_elsewhere(workspace, &unlimited));
-    for name in names.iter().chain(&others.transpose()?.unwrap_or_default()) {
+        .then(|| prompts_elsewhere(workspace, &unlimited));
+    for other in others.transpose()?.unwrap_or_default() {
+        let new = other
+            .prompts
+            .iter()
+            .filter(|it| it.state == Some(PromptState::New));
+        let new = Vec::from_iter(new.map(|prompt| prompt.id));
+        elsewhere.extend((!new.is_empty()).then_some((other.workspace, new)));
+    }
+    for name in names {
         match workspace.home_of(&history, name.0)? {
-            Some(home) => elsewhere.push((home, *name)),
+            Some(home) => elsewhere.push((home, vec![*name])),
             None => here.push(*name),
         }
     }
@@ -62,8 +113,8 @@ pub fn accept_in_project(
     if names.is_empty() || !here.is_empty() {
         accepted = accept(workspace, &here, options, None)?.accepted;
     }
-    for (home, name) in elsewhere {
-        accepted.extend(accept(&home, &[name], &LogOptions::default(), None)?.accepted);
+    for (home, names) in elsewhere {
+        accepted.extend(accept(&home, &names, &LogOptions::default(), None)?.accepted);
     }
     accepted.sort_by_key(|prompt| prompt.id);
     accepted.dedup_by_key(|prompt| prompt.id);

@@ -335,6 +335,11 @@ fn is_ignored(history: &History, change: &PathChange, white_space: WhiteSpace) -
 
 pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
+    if (options.to.is_some() || history.instants().work_named(&options.from)?.is_none())
+        && let Some((home, _)) = workspace.home_of_instant(&options.from, ".".as_ref())?
+    {
+        return diff(&home, options);
+    }
     let subject = DiffSubject::of(workspace, &history, options)?;
     if let DiffSubject::Work(id) = subject
         && !(options.breadth.all && history.steps().of(id).is_ok())

@@ -9,7 +9,7 @@ use crate::api::report::{PathName, WorkName};
 use crate::api::workspace::{Project, ProjectCheckout, Workspace};
 use crate::error::Result;
 use crate::rewind::fate::{Fate, Fates};
-use crate::store::{EntryKind, Event, Review};
+use crate::store::{EntryKind, Event, Review, StepSpan};
 use crate::sys::RelPath;
 
 /// The groups of one checkout's log, each with the place of its work, and whether that is this checkout.
@@ -37,7 +37,9 @@ fn placed(
         });
         let place = workspace.place_of(inner.as_ref().unwrap_or(&home.top));
         (group.is_here, group.worktree) = (place == project.here.place(), PathName(place));
-        placed.push((home.top == checkout.top, group));
+        let is_at_home =
+            home.top == checkout.top && !project.is_all_beyond((workspace, history), &spans)?;
+        placed.push((is_at_home, group));
     }
     Ok(placed)
 }
@@ -127,9 +129,13 @@ impl Log {
             };
             match listed() {
                 Ok(mut groups) => {
-                    // An id that this store has too means that one. They come from before the two were linked.
+                    // An id that this store has for other work means that. They come from before the two were linked.
                     let is_taken = |group: &GroupReport| {
-                        !other.is_in(workspace) && self.history.steps().of(group.id.0).is_ok()
+                        let own = self.history.steps().of(group.id.0).unwrap_or_default();
+                        let is_other = |span: &StepSpan| {
+                            span.step.session_id().map(Into::into) != Some(group.session)
+                        };
+                        !other.is_in(workspace) && own.iter().any(is_other)
                     };
                     groups.retain(|(_, it)| other.was_in_project(it.end.0) && !is_taken(it));
                     all.append(&mut groups);

@@ -133,6 +133,9 @@ impl View<'_> {
     }
 }
 pub fn show(workspace: &Workspace, when: &str, typed: &Path) -> Result<Version> {
+    if let Some((home, typed)) = workspace.home_of_instant(when, typed)? {
+        return show(&home, when, &typed);
+    }
     let path = workspace.path(typed)?;
     let mut history = workspace.rechecked_snapshot(!workspace.location().root.exists())?;
     let resolved = workspace.resolve_for(&history, when, std::slice::from_ref(&path))?;

@@ -18,7 +18,6 @@ use crate::history::{Checkout, History, Selection};
 use crate::location::{Location, absolute};
 use crate::protocol::Job;
 use crate::rewind::Goal;
-use crate::rewind::merge::OnConflict;
 use crate::rewind::rejection::Rejection;
 use crate::rewind::revert::{GitChoice, revert};
 use crate::store::{EntryKind, Event, Instant, Reversal, StepKind, StepSpan};
@@ -311,7 +310,7 @@ pub(super) fn add_to_revert(
         &keeper.history,
         rejections,
         &reverts,
-        OnConflict::Stop,
+        options.on_conflict,
         choice,
     )?;
     keeper.take_over(workspace, prepared)?;
@@ -327,6 +326,10 @@ pub(super) fn add_to_revert(
     if let Some(conflict) = reverted.conflicts.first() {
         keeper.leave(&conflict.reason, prepared);
         return Ok(());
+    }
+    for (path, reason) in reverted.left_in_git {
+        let path = PathName(keeper.workspace.place_of(&path));
+        (prepared.report.uncovered).push(Unrestored::new(path, reason));
     }
     let job = job(reverted.goal, StepKind::Revert, &options.command, true);
     keeper.add(Job { reverts, ..job }, prepared)

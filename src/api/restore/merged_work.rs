@@ -1,19 +1,22 @@
 //! The revert of work that was done in another checkout of the project, and merged into this one.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::options::RevertOptions;
 use crate::api::report::{PathName, UseError, WorkName, joined};
 use crate::api::workspace::{WorkElsewhere, Workspace};
 use crate::error::Result;
 use crate::history::{History, Selection};
-use crate::rewind::revert::{ForeignStep, Revert, revert_merged};
+use crate::rewind::revert::{CommitOrigins, ForeignStep, Revert, revert_merged};
 use crate::store::{Reversal, StepId, StepSpan, WorkId};
 use crate::sys::{RelPath, quoted};
 
 pub(super) struct MergedWork {
     /// The checkout that is changed.
     top: RelPath,
+    /// The git directory that it shares with the others.
+    repository: PathBuf,
     work: Vec<(WorkName, WorkElsewhere)>,
 }
 
@@ -35,6 +38,8 @@ impl MergedWork {
         let (mut own, mut work) = (None, Vec::new());
         for &name in names {
             match project.elsewhere((workspace, history), name.0)? {
+                // What its hooks have saved here is for `--outside`.
+                Some(_) if reaches_far && history.steps().of(name.0).is_ok() => own = Some(name),
                 Some(found) if found.history.is_some() && is_in_place => {
                     return Err(only_there(name, &found).into());
                 }
@@ -48,8 +53,35 @@ impl MergedWork {
             let (other, place) = (*other, found.checkout.place().into());
             return Err(UseError::MixedCheckouts { own, other, place }.into());
         }
-        let top = project.here.top;
-        Ok((!work.is_empty()).then_some(Self { top, work }))
+        Ok((!work.is_empty()).then_some(Self {
+            top: project.here.top,
+            repository: project.repository,
+            work,
+        }))
+    }
+
+    fn origins(&self, (workspace, history): (&Workspace, &History)) -> Result<CommitOrigins> {
+        let reflogs = |keeper: &Workspace, history: &History| {
+            let git = keeper.location().relative(&self.repository);
+            git.map(|git| history.repositories().reflogs(&git))
+                .transpose()
+        };
+        let all = match reflogs(workspace, history)? {
+            Some(all) => all,
+            None => match Workspace::open(&self.repository) {
+                Ok(keeper) => reflogs(&keeper, &keeper.snapshot()?)?.unwrap_or_default(),
+                Err(_) => Vec::new(),
+            },
+        };
+        let [mut here, mut source, mut third] = <[Vec<String>; 3]>::default();
+        for (place, reflog) in all {
+            match self.work.iter().any(|(_, it)| it.checkout.place() == place) {
+                true => source.push(reflog),
+                false if place == workspace.place_of(&self.top) => here.push(reflog),
+                false => third.push(reflog),
+            }
+        }
+        Ok(CommitOrigins::of(&[here, source, third]))
     }
 
     /// Oldest first in each checkout.
@@ -115,7 +147,13 @@ impl MergedWork {
         let (steps, is_meant) = (self.steps(history), |path: &RelPath| {
             selection.contains(path)
         });
-        let revert = revert_merged((history, &self.top), &steps, &is_meant, options.choices())?;
+        let origins = self.origins((workspace, history))?;
+        let revert = revert_merged(
+            (history, &self.top),
+            (&steps, &origins),
+            &is_meant,
+            options.choices(),
+        )?;
         let is_in_reach = |(_, work): &(_, WorkElsewhere)| {
             work.history.is_none() && history.is_live(&work.checkout.top)
         };

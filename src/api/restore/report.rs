@@ -95,12 +95,14 @@ pub enum Purpose {
     },
     Undo {
         target: StepRef,
-        /// Later steps that only refreshed git's index, wrote caches or appended to ignored files.
+        /// Later steps that only fetched, pushed, refreshed git's index, wrote caches or appended to ignored files.
         passed_over: Vec<StepRef>,
         /// The ignored files that those steps appended to. They stay as they are.
         appended: Vec<PathName>,
         /// Later steps that appended to a file which goes back.
         also_taken_back: Vec<StepRef>,
+        /// The step's commits that a remote has. They stay there, and in `refs/remotes`.
+        pushed_commits: Vec<CommitReport>,
         #[serde(skip)]
         is_redo: bool,
         #[serde(skip)]

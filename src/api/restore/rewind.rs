@@ -324,6 +324,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         passed_over: choice.passed.iter().map(StepRef::from).collect(),
         appended: scope.names(&choice.appended),
         also_taken_back: included.iter().map(StepRef::from).collect(),
+        pushed_commits: choice.pushed.into_iter().map(Into::into).collect(),
         is_redo: options.is_redo,
         extent: extent_of(workspace, &Repository { now, then }),
     };

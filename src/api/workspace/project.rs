@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use super::handle::Workspace;
+use super::handle::{Workspace, locate};
 use crate::api::report::WorkName;
 use crate::client::Client;
 use crate::error::Result;
 use crate::fork::put_aside::PutAside;
 use crate::history::History;
 use crate::location::{Location, shared_git_of};
-use crate::store::{StepSpan, WorkId};
+use crate::store::{Layout, SessionId, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
 /// One checkout of a project. It may be gone.
@@ -58,6 +58,8 @@ pub(in crate::api) struct Project {
     /// The current directory, from the top of that.
     pub inside: RelPath,
     pub others: Vec<ProjectCheckout>,
+    /// The git directory that they share. Without one, the directory that was copied.
+    pub repository: PathBuf,
     /// If not, the others have the same files as this one.
     pub is_in_submodule: bool,
 }
@@ -108,6 +110,29 @@ impl Project {
         Ok(places)
     }
 
+    /// Whether all that some steps of this store did lies beyond its checkouts, as in one with a store of its own.
+    pub fn is_all_beyond(
+        &self,
+        (workspace, history): (&Workspace, &History),
+        spans: &[StepSpan],
+    ) -> Result<bool> {
+        let all = std::iter::once(&self.here).chain(&self.others);
+        let (own, others): (Vec<_>, Vec<_>) = all.partition(|it| it.is_in(workspace));
+        for checkout in own.iter().filter(|_| !others.is_empty()) {
+            for span in spans {
+                if !history
+                    .repositories()
+                    .work_in(span, &checkout.top)?
+                    .1
+                    .is_empty()
+                {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(!others.is_empty())
+    }
+
     /// Where the work that `id` names was done, unless that is here, or nowhere in the project.
     pub fn elsewhere(
         &self,
@@ -117,22 +142,40 @@ impl Project {
         if self.others.is_empty() {
             return Ok(None);
         }
-        if let Ok(spans) = history.steps().of(id) {
-            let places = self.places_of((workspace, history), &spans)?;
-            let is_here = places.iter().any(|it| it.top == self.here.top);
-            let place = places.first().filter(|_| !is_here);
-            return Ok(place.map(|&checkout| WorkElsewhere {
-                checkout: checkout.clone(),
-                history: None,
-                spans,
-            }));
+        let Ok(spans) = history.steps().of(id) else {
+            return self.in_other_store(workspace, id, None);
+        };
+        if let Some(session) = spans.iter().find_map(|span| span.step.session_id())
+            && self.is_all_beyond((workspace, history), &spans)?
+            && let Some(work) = self.in_other_store(workspace, id, Some(session))?
+        {
+            return Ok(Some(work));
         }
+        let places = self.places_of((workspace, history), &spans)?;
+        let is_here = places.iter().any(|it| it.top == self.here.top);
+        let place = places.first().filter(|_| !is_here);
+        Ok(place.map(|&checkout| WorkElsewhere {
+            checkout: checkout.clone(),
+            history: None,
+            spans,
+        }))
+    }
+
+    /// The first that has changed files for `id`, or else any that has it. If this store has it too, in
+    /// `session`, only the former will do.
+    fn in_other_store(
+        &self,
+        workspace: &Workspace,
+        id: WorkId,
+        session: Option<SessionId>,
+    ) -> Result<Option<WorkElsewhere>> {
         // Each store numbers its own steps.
         if matches!(id, WorkId::Step(_) | WorkId::Steps(..)) {
             return Ok(None);
         }
         let mut stores = Vec::from_iter(self.others.iter().filter(|it| !it.is_in(workspace)));
         stores.dedup_by(|one, other| one.location.layout == other.location.layout);
+        let mut idle = None;
         for store in stores {
             let Ok(other) = store.open(&RelPath::root()) else {
                 continue;
@@ -145,16 +188,22 @@ impl Project {
             }
             if let Ok(spans) = history.steps().of(id)
                 && store.was_in_project(history.steps().bounds(&spans[0])?.1.time)
+                && (session.is_none() || spans[0].step.session_id() == session)
                 && let Some(&checkout) = self.places_of((&other, &history), &spans)?.first()
             {
-                return Ok(Some(WorkElsewhere {
+                let is_idle = self.is_all_beyond((&other, &history), &spans)?;
+                let work = WorkElsewhere {
                     checkout: checkout.clone(),
                     history: Some(history),
                     spans,
-                }));
+                };
+                if !is_idle {
+                    return Ok(Some(work));
+                }
+                idle.get_or_insert(work);
             }
         }
-        Ok(None)
+        Ok(idle.filter(|_| session.is_none()))
     }
 }
 
@@ -244,6 +293,7 @@ impl Workspace {
             is_in_submodule: private.is_some_and(|private| !is_linked(&private)),
             here,
             others,
+            repository,
         })
     }
 
@@ -251,6 +301,32 @@ impl Workspace {
     pub fn of_work(self, name: Option<WorkName>) -> Result<Self> {
         let home = name.map(|name| self.home_of(&self.snapshot()?, name.0));
         Ok(home.transpose()?.flatten().unwrap_or(self))
+    }
+
+    /// If `when` names work that another store has: the same directory in its checkout, and `typed` there.
+    pub(in crate::api) fn home_of_instant(
+        &self,
+        when: &str,
+        typed: &Path,
+    ) -> Result<Option<(Self, PathBuf)>> {
+        let is_linked = Layout::new(self.location().layout.project_store()).has_been_linked_to();
+        let history = (is_linked && self.successor.is_none()).then(|| self.snapshot());
+        let Some(history) = history.transpose()? else {
+            return Ok(None);
+        };
+        let Some(id) = history.instants().work_at(when)? else {
+            return Ok(None);
+        };
+        let project = self.project(&history)?;
+        let work = project.elsewhere((self, &history), id)?;
+        let Some(WorkElsewhere { checkout, .. }) = work.filter(|it| it.history.is_some()) else {
+            return Ok(None);
+        };
+        let path = match locate(&self.dir, typed)?.strip_prefix(project.here.place()) {
+            Ok(inside) if typed.has_root() => checkout.place().join(inside),
+            _ => typed.into(),
+        };
+        Ok(Some((checkout.open(&project.inside)?, path)))
     }
 
     /// The same directory in the project's other checkout that `id` did its work in, if this one's

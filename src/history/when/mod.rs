@@ -51,6 +51,14 @@ impl Instants<'_> {
         Ok(self.checkpoint(text)?.is_none().then_some(id))
     }
 
+    /// The same, also if `text` means the end of that work.
+    pub fn work_at(self, text: &str) -> Result<Option<WorkId>> {
+        let Some((id, _)) = edge_of_work(text) else {
+            return Ok(None);
+        };
+        Ok(self.checkpoint(text)?.is_none().then_some(id))
+    }
+
     /// The prompt at whose beginning, or with `true` at whose end, the instant `text` is.
     pub fn prompt_at(self, text: &str) -> Result<Option<(PromptId, bool)>> {
         let edge = match edge_of_work(text) {

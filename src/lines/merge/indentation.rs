@@ -34,6 +34,8 @@ pub struct Indentation<'a> {
     neighbours: [Vec<[&'a [u8]; 2]>; 2],
     units: Option<[(u8, usize); 2]>,
     endings: [&'static [u8]; 2],
+    /// Somebody has settled a conflict, so where the neighbours disagree, the one below decides.
+    is_chosen: bool,
 }
 
 impl<'a> Indentation<'a> {
@@ -65,7 +67,40 @@ impl<'a> Indentation<'a> {
             neighbours,
             units: (!is_same).then(units).flatten(),
             endings: [base.text, ours.text].map(line_ending),
+            is_chosen: false,
         }
+    }
+
+    /// For lines that take the place of those at `line` of the base. `heir` is what that line is in ours.
+    pub fn of_conflict(followed: &Followed<'a>, line: usize, heir: Option<usize>) -> Self {
+        let tokens = &followed.tokens().base.list;
+        let at = tokens.partition_point(|token| token.line < line);
+        let mut own = Self::around(followed, at..at);
+        // It may be the only line at its depth, and begin with the word that was changed.
+        if let Some(heir) = heir
+            && let Some((was, is)) = unit(followed.base.text).zip(unit(followed.ours.text))
+            && was != is
+        {
+            let lines = [followed.base.line(line), followed.ours.line(heir)];
+            own.neighbours[1].insert(0, lines.map(indent));
+            own.units = Some([was, is]);
+        }
+        own.is_chosen = true;
+        own
+    }
+
+    /// Whole lines, as they would be indented and end now.
+    pub fn apply_to_lines(&self, lines: &[u8]) -> Vec<u8> {
+        // The dot stands for the next line, which is not to be indented.
+        let is_ended = lines.ends_with(b"\n");
+        let text = [b"\n", lines, &b"."[..usize::from(is_ended)]].concat();
+        let Some(mut text) = self.apply(&text).filter(|_| !lines.is_empty()) else {
+            return lines.to_vec();
+        };
+        if is_ended {
+            text.truncate(memchr::memrchr(b'\n', &text).map_or(0, |at| at + 1));
+        }
+        text.split_off(memchr::memchr(b'\n', &text).map_or(0, |at| at + 1))
     }
 
     /// `None` if the lines above would have it one way, and those below another.
@@ -84,6 +119,12 @@ impl<'a> Indentation<'a> {
         });
         match (above, below) {
             (Some(above), Some(below)) if above.0 == below.0 => Some(above.0),
+            (None, None) if self.is_chosen => Some(old.to_vec()),
+            (Some((_, above)), Some((own, below)))
+                if self.is_chosen && (above == 0) == (below == 0) =>
+            {
+                Some(own)
+            }
             // Only a line at the same depth is a sibling.
             (Some((_, 0)), Some((_, 0))) | (Some((_, 1..)), Some((_, 1..))) | (None, None) => None,
             (Some((own, 0)), _) | (_, Some((own, 0))) => Some(own),

@@ -156,7 +156,13 @@ pub fn merge_text(
     merge_text_by(texts, between, &|_| on_conflict, label)
 }
 
-/// The same, with a choice for each overlap.
+/// `before`, with as much of the change to `after` as the text `had` has.
+pub fn with_part_in([before, after]: [&[u8]; 2], had: &[u8]) -> Vec<u8> {
+    let without = merge_text([after, had, before], &[], OnConflict::Ours, "").text;
+    merge_text([&without, before, had], &[], OnConflict::Ours, "").text
+}
+
+/// As `merge_text`, with a choice for each overlap.
 pub fn merge_text_by(
     [base, ours, theirs]: [&[u8]; 3],
     between: &[&[u8]],

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::context::Sides;
 use super::fit::annotates;
+use super::indentation::Indentation;
 use crate::lines::align::{self, Edit};
 use crate::lines::descent::rewrites;
 use crate::lines::follow::{Followed, pair};
@@ -291,6 +292,25 @@ fn has_markers(ours: &Lines<'_>, lines: &Range<usize>) -> bool {
         .is_some_and(|open| !(open..lines.start).any(closes))
 }
 
+/// The lines of theirs, indented and ended as those that they go among.
+fn in_present_layout(sides: &Sides<'_>, clash: &Clash) -> Vec<u8> {
+    let Followed {
+        base, ours, heirs, ..
+    } = &sides.followed;
+    let old = Vec::from_iter(clash.base.clone().filter(|&at| !is_blank(base.line(at))));
+    let first = (clash.ours.clone()).find(|&at| !clash.keeps_ours && !is_blank(ours.line(at)));
+    let line = old
+        .iter()
+        .find(|&&at| first.is_some() && heirs[at] == first)
+        .or(old.first());
+    let layout = Indentation::of_conflict(
+        &sides.followed,
+        line.map_or(clash.base.start, |it| *it),
+        line.and(first),
+    );
+    layout.apply_to_lines(sides.theirs.get(clash.theirs.clone()))
+}
+
 pub fn describe(sides: &Sides<'_>, clashes: &[Clash]) -> Vec<Overlap> {
     if clashes.is_empty() {
         return Vec::new();
@@ -317,7 +337,7 @@ pub fn describe(sides: &Sides<'_>, clashes: &[Clash]) -> Vec<Overlap> {
             line: clash.ours.start + 1,
             has_markers: has_markers(ours, &clash.ours),
             ours: ours.get(clash.ours.clone()).to_vec(),
-            theirs: sides.theirs.get(clash.theirs.clone()).to_vec(),
+            theirs: in_present_layout(sides, clash),
             dropped: lost.flat_map(|at| ours.line(at)).copied().collect(),
             changed_in: ([0, 1, 3]
                 .into_iter()

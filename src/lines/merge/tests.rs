@@ -182,6 +182,26 @@ fn taking_theirs_drops_only_the_overlap_and_says_who_made_it() {
     assert_eq!(theirs(&["a|", "a|def f():|  x|", grown]), "a|def g():|  z|");
 }
 
+#[test]
+#[rustfmt::skip]
+fn what_theirs_brings_back_has_the_present_layout() {
+    for [versions @ .., wanted] in [
+        ["def f():|  a|  n = 3|  z|", "def f():|  a|  n = 9|  z|", "def f():|    a|    n = 5|    z|", "def f():|    a|    n = 3|    z|"],
+        ["def f():|  old(1)|", "def f():|  new(2)|", "def f():|    newer(3)|", "def f():|    old(1)|"],
+        ["f {|  if a {|    b|  }||  z|}|", "f {|  x|  z|}|", "f {|\ty|\tz|}|", "f {|\tif a {|\t\tb|\t}||\tz|}|"],
+        ["a|n = 3|m = 3|z|", "a|n = 9|z|", "a\r|n = 5\r|z\r|", "a\r|n = 3\r|m = 3\r|z\r|"],
+        ["a\r|n = 3\r|z\r|", "a\r|n = 9\r|z\r|", "a|n = 5|z|", "a|n = 3|z|"],
+        ["f:|  a|  b|  c|", "f:|  a|  c|", "f:\r|    a\r|    new\r|    c\r|", "f:\r|    a\r|    b\r|    new\r|    c\r|"],
+        ["a|n = 3|z|", "a|n = 9|z|", "a|if c:|    n = 5|z|", "a|if c:|    n = 3|z|"],
+        ["f:|  a|  n = 3", "f:|  a|  n = 9", "f:|    a|    n = 5", "f:|    a|    n = 3"],
+        ["f:|  a|  n = `|  3`|", "f:|  a|  n = 9|", "f:|    a|    n = 5|", "f:|    a|    n = `|  3`|"],
+    ] {
+        let merged = revert(&versions, OnConflict::Theirs);
+        assert_eq!(shown(&merged.text), wanted, "{versions:?}");
+        assert_eq!(merged.overlaps.len(), 1, "{versions:?}");
+    }
+}
+
 /// Every line is unique, so it is known what a merge must give, and what it may never lose.
 #[test]
 fn random_edits_never_lose_or_invent_a_line() {

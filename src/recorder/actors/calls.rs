@@ -34,6 +34,8 @@ pub struct Call {
     pub cause: Cause,
     pub run: Option<RunTag>,
     pub began: i64,
+    /// It runs in another checkout, whose daemon tags what it starts.
+    pub is_visit: bool,
     /// The `plain_words` of its command.
     pub words: String,
 }

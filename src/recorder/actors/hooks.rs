@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Actors;
 use super::calls::{Call, OpenCall, ToolCall};
+use super::errands::Errand;
 use super::jobs::may_be_tagged;
 use super::lineage::{Lineage, Process, ProcessRole, plain_words, shortened};
 use super::sessions::SessionKey;
 use super::tables::{ActorTables, LONGEST_CALL};
+use crate::agent::Product;
 use crate::policy::guard::Agent;
-use crate::store::{EntryKind, Event, Seq, Step, StepId, Store, Uncovered, UncoveredBy};
+use crate::store::{Cause, EntryKind, Event, Seq, Step, StepId, Store, Uncovered, UncoveredBy};
 use crate::sys::RelPath;
 use crate::sys::clock::{self, SECOND};
 
@@ -43,14 +45,16 @@ impl ActorTables {
     /// Call whenever the open calls of `host` have changed.
     fn retag(&mut self, store: &Store, host: &Process) {
         let calls = self.calls.iter().map(|open| &open.call);
-        let own = calls.filter(|call| call.host == host.stat.id).cloned();
+        let own = calls
+            .filter(|call| call.host == host.stat.id && !call.is_visit)
+            .cloned();
         if may_be_tagged(host) {
             self.jobs.tag(store, host.stat.id, own.collect());
         }
     }
 
     /// Ends those calls of `host` that `is_meant`, and returns them.
-    fn end_calls(
+    pub(super) fn end_calls(
         &mut self,
         store: &Store,
         host: &Process,
@@ -64,8 +68,36 @@ impl ActorTables {
             _ = store.note(&[Event::CallEnded { step }]);
         }
         // Also if none has ended: the worker that tagged the host may be gone.
-        self.retag(store, host);
+        if ended.is_empty() || ended.iter().any(|open| !open.call.is_visit) {
+            self.retag(store, host);
+        }
         ended
+    }
+
+    /// What a new call of `host` is for.
+    fn cause_of(
+        &mut self,
+        store: &Store,
+        tool: &ToolCall,
+        (host, lineage): (&Process, &Lineage),
+    ) -> io::Result<Cause> {
+        let (conversation, host) = (&tool.conversation, host.stat.id);
+        let is_known = self
+            .sessions
+            .find(&SessionKey::Conversation(conversation))
+            .is_some();
+        let of_parent = match !is_known && tool.agent == Product::Cursor.name() {
+            true => self.tasks.of_conversation(store, conversation, host)?,
+            false => None,
+        };
+        let current = match of_parent {
+            Some(cause) => cause,
+            None => {
+                let session = self.turn_to(store, conversation, host, lineage)?;
+                self.sessions.current(session)
+            }
+        };
+        self.tasks.begin_call(store, (tool, host), current)
     }
 
     /// Ends the calls of a subagent, or with `None`, those of the agent itself. They were refused or cut short.
@@ -148,7 +180,12 @@ impl Actors {
 
     /// Returns false if the call is already open: Cursor also runs Claude Code's hooks. Unless the call
     /// `is_watched`, nobody will hear of its end.
-    pub fn begin_call(&self, hook: u32, mut tool: ToolCall, is_watched: bool) -> io::Result<bool> {
+    pub fn begin_call(
+        &self,
+        hook: u32,
+        (mut tool, errand): (ToolCall, Option<Errand>),
+        is_watched: bool,
+    ) -> io::Result<bool> {
         let Some((host, lineage)) = self.host_of(hook) else {
             return Ok(false);
         };
@@ -164,23 +201,28 @@ impl Actors {
             return Ok(false);
         }
         let agent = state.agent_by_ancestry(&lineage);
-        let session = state.turn_to(store, &tool.conversation, host.stat.id, &lineage)?;
-        let current = state.sessions.current(session);
-        let call = Call {
+        let cause = match &errand {
+            Some(it) => (state.sessions).take_in(store, (it.session, it.prompt), &it.words),
+            None => state.cause_of(store, &tool, (&host, &lineage))?,
+        };
+        let call = Arc::new(Call {
             host: host.stat.id,
             agent: agent.unwrap_or_else(|| Arc::new(Agent::new(&tool.agent, None))),
-            cause: state.tasks.begin_call(store, &tool, current)?,
+            cause,
+            is_visit: errand.is_some_and(|errand| errand.is_visit),
             run: state.run_of(&lineage),
             began,
             words: plain_words(&tool.command),
             tool,
-        };
+        });
         state.calls.push(OpenCall {
-            call: Arc::new(call),
+            call: call.clone(),
             step: None,
             saved_in: None,
         });
-        if is_watched {
+        if call.is_visit {
+            state.jobs.share(store, call);
+        } else if is_watched {
             state.retag(store, &host);
         }
         Ok(true)
@@ -211,6 +253,7 @@ impl Actors {
         let prompts = (self.store).read(|index| index.of_kind(EntryKind::Prompt, Seq(0)))?;
         let state = &mut *self.state.lock();
         state.jobs.forget_calls();
+        state.sessions.forget_words();
         for entry in prompts {
             state.sessions.learn_words(&entry.event);
         }

@@ -11,7 +11,7 @@ use super::calls::Call;
 use super::lineage::{Lineage, Process, ProcessRole, TICK};
 use crate::policy::guard::Agent;
 use crate::store::{Cause, Caused, Event, Store};
-use crate::sys::process::{JobTag, ProcessId};
+use crate::sys::process::{self, JobTag, ProcessId};
 
 /// The calls of this many tags are remembered.
 const REMEMBERED: usize = 2048;
@@ -63,22 +63,26 @@ impl Jobs {
         }
     }
 
+    fn begin_family(&mut self, store: &Store, tag: JobTag, call: &Call) {
+        let of = Caused::Jobs {
+            family: tag.family(),
+            actor: call.agent.name.clone(),
+            host: call.host.pid,
+            since: (call.began / TICK) as u64,
+        };
+        let cause = call.cause;
+        let event = Event::Origin { of, cause };
+        self.learn(&event);
+        // Without it, only a later worker would not know these jobs.
+        _ = store.note(&[event]);
+    }
+
     fn next_tag(&mut self, store: &Store, call: &Call) -> JobTag {
         let key = (call.host, call.cause);
         let known = self.latest.get(&key).and_then(|tag| tag.next());
         let tag = known.unwrap_or_else(JobTag::of_new_family);
         if known.is_none() {
-            let of = Caused::Jobs {
-                family: tag.family(),
-                actor: call.agent.name.clone(),
-                host: call.host.pid,
-                since: (call.began / TICK) as u64,
-            };
-            let cause = call.cause;
-            let event = Event::Origin { of, cause };
-            self.learn(&event);
-            // Without it, only a later worker would not know these jobs.
-            _ = store.note(&[event]);
+            self.begin_family(store, tag, call);
         }
         if self.latest.len() >= REMEMBERED {
             self.latest.clear();
@@ -93,7 +97,23 @@ impl Jobs {
         let tag = shell.map(|call| self.next_tag(store, call));
         // If this is not allowed, its calls are still known by ancestry while they last.
         _ = JobTag::put_on(host.pid, tag);
-        let Some(tag) = tag else { return };
+        if let Some(tag) = tag {
+            self.remember(tag, open);
+        }
+    }
+
+    /// Learns the tag that another daemon has just put on the host of `call`.
+    pub fn share(&mut self, store: &Store, call: Arc<Call>) {
+        let Some(tag) = process::tags(call.host.pid).1.filter(|_| call.is_shell()) else {
+            return;
+        };
+        if !self.families.contains_key(&tag.family()) {
+            self.begin_family(store, tag, &call);
+        }
+        self.remember(tag, vec![call]);
+    }
+
+    fn remember(&mut self, tag: JobTag, open: Vec<Arc<Call>>) {
         self.calls.insert(tag, open);
         self.oldest_first.push_back(tag);
         if self.oldest_first.len() > REMEMBERED {

@@ -1,6 +1,7 @@
 //! Gives each change its process, its actor, its prompt and its step.
 
 mod calls;
+mod errands;
 mod hooks;
 mod jobs;
 mod lineage;
@@ -30,6 +31,7 @@ use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::process::{self, ProcessId};
 
 pub use calls::ToolCall;
+pub use errands::Errand;
 pub use hooks::{CallOutcome, TaskNews};
 pub use steps::Target;
 

@@ -94,6 +94,24 @@ impl Sessions {
         (store.layout).note_number(Counter::Prompts, self.last_prompt.0);
     }
 
+    /// Lets steps here belong to another checkout's prompt.
+    pub fn take_in(
+        &mut self,
+        store: &Store,
+        (session, prompt): (SessionId, PromptId),
+        words: &str,
+    ) -> Cause {
+        if self.words.insert(prompt, shortened(words)).is_none() {
+            (store.layout).note_number(Counter::Sessions, session.0);
+        }
+        let prompt = Some(prompt);
+        Cause { session, prompt }
+    }
+
+    pub fn forget_words(&mut self) {
+        self.words.clear();
+    }
+
     pub fn learn_words(&mut self, event: &Event) {
         if let Event::Prompt { id, text, .. } = event {
             self.words.insert(*id, text.clone());

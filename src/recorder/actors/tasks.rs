@@ -7,12 +7,14 @@ use super::calls::ToolCall;
 use super::lineage::shortened;
 use crate::agent::CallKind;
 use crate::store::{Cause, Caused, Event, SessionId, Store};
+use crate::sys::process::ProcessId;
 
 /// So many calls are remembered after their end.
 const REMEMBERED: usize = 4096;
 
 struct PastCall {
     id: String,
+    host: ProcessId,
     cause: Cause,
     /// How many more subagents that are not yet known it may have started.
     unclaimed: usize,
@@ -72,11 +74,32 @@ impl Tasks {
         self.bind(store, id, cause).map(|()| cause)
     }
 
+    /// Cursor's subagent has a conversation of its own, and its events name no parent. So one that nobody
+    /// has prompted is taken for that of the latest call by which `host` has started a subagent.
+    pub fn of_conversation(
+        &mut self,
+        store: &Store,
+        id: &str,
+        host: ProcessId,
+    ) -> io::Result<Option<Cause>> {
+        let short = shortened(id);
+        if let Some((_, known)) = self.by_id.iter().find(|((_, task), _)| *task == short) {
+            return Ok(Some(*known));
+        }
+        let may_be_it = |it: &&mut PastCall| it.host == host && it.unclaimed > 0;
+        let Some(call) = self.calls.iter_mut().rfind(may_be_it) else {
+            return Ok(None);
+        };
+        call.unclaimed -= 1;
+        let cause = call.cause;
+        self.bind(store, id, cause).map(|()| Some(cause))
+    }
+
     /// Returns what a new call is for. `current` is what the agent itself works on.
     pub fn begin_call(
         &mut self,
         store: &Store,
-        call: &ToolCall,
+        (call, host): (&ToolCall, ProcessId),
         current: Cause,
     ) -> io::Result<Cause> {
         let cause = if let Some(id) = &call.subagent {
@@ -92,6 +115,7 @@ impl Tasks {
             .drain(..self.calls.len().saturating_sub(REMEMBERED));
         self.calls.push_back(PastCall {
             id: shortened(&call.id),
+            host,
             cause,
             unclaimed: match call.kind {
                 CallKind::StartsAgent => 1,

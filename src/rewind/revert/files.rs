@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
 use super::later::LaterVersions;
 use super::{Conflict, DraftFile, RevertDraft};
@@ -19,16 +18,12 @@ use crate::tree::{Node, OrDoubt, failure};
 
 impl<'a> RevertDraft<'a> {
     fn version(&self, node: Option<&Node>) -> Option<FileVersion<'a>> {
-        node.map(|node| FileVersion {
-            tree: Rc::new(self.history.at(node.at)),
-            node: node.clone(),
-            edit: None,
-        })
+        FileVersion::of(self.history, node)
     }
 
     fn live_version(&self, path: &RelPath) -> OrDoubt<Option<FileVersion<'a>>> {
         let now = self.history.node(path, self.present)?;
-        Ok(self.version(now.filter(|node| !node.meta.is_dir()).as_ref()))
+        Ok(self.version(now.as_ref()))
     }
 
     /// Where `path`, as of `at`, belongs once the draft has moved its directories.

@@ -6,6 +6,8 @@
 //! `rescue` finds to stand alone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 use super::conflict::Conflict;
 use super::remotes::RepositoryChanges;
@@ -16,10 +18,10 @@ use crate::error::Result;
 use crate::history::{History, Selection, SharedGit};
 use crate::rewind::commits::{Commit, commits_of, is_reflog};
 use crate::rewind::goal::Target;
-use crate::rewind::merge::ConflictChoice;
+use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::rewind::rejection::Rejection;
 use crate::store::{Instant, StepId, StepKind, StepSpan};
-use crate::sys::RelPath;
+use crate::sys::{RelPath, escape};
 use crate::tree::NOW;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,15 +89,27 @@ impl<'a> Touched<'a> {
         })
     }
 
-    fn unstaged(&self, history: &History) -> Result<Vec<Target>> {
+    fn unstage(
+        &self,
+        history: &History,
+        choice: OnConflict,
+        outcome: &mut GitOutcome,
+    ) -> Result<()> {
         let mut by_index = BTreeMap::<_, Vec<_>>::new();
         for &change in self.changes.iter().filter(|it| is_index(&it.path)) {
             if matches!(change.difference, Difference::Added | Difference::Modified) {
                 by_index.entry(&change.path).or_default().push(change);
             }
         }
-        let each = by_index.values().map(|changes| unstage(history, changes));
-        each.filter_map(Result::transpose).collect()
+        for (index, changes) in by_index {
+            let unstaged = unstage(history, &changes, choice)?;
+            outcome.targets.extend(unstaged.targets);
+            outcome.rescue.left.extend(unstaged.left.iter().map(|name| {
+                let name = escape(OsStr::from_bytes(name));
+                (index.clone(), format!("some of the steps' lines stay staged in {name}, since lines that were staged later overlap them; `git add` stages the file as it is now"))
+            }));
+        }
+        Ok(())
     }
 
     fn commits(&self, history: &History) -> Result<Vec<Commit>> {
@@ -151,7 +165,7 @@ pub fn settle(
     history: &History,
     rejections: &mut [Rejection],
     later: &[StepSpan],
-    choice: GitChoice,
+    (choice, on_conflict): (GitChoice, OnConflict),
 ) -> Result<GitOutcome> {
     let mut dirs = BTreeMap::<RelPath, Touched<'_>>::new();
     for Rejection { changes, .. } in rejections.iter_mut() {
@@ -210,7 +224,7 @@ pub fn settle(
             }
         }
         if choice != GitChoice::Keep {
-            outcome.targets.extend(touched.unstaged(history)?);
+            touched.unstage(history, on_conflict, &mut outcome)?;
             for repository in &repositories {
                 (outcome.rescue).add(repository, touched.first, touched.after)?;
             }

@@ -1,12 +1,13 @@
 //! Takes out of a checkout what steps did in another one, and what has been merged into it since.
 //!
 //! Only what has arrived goes. A file that the checkout has not changed since a step stays as it is,
-//! and so do the lines that it already had then, as when the step pulled them in from here.
+//! and so do the lines that it already had then, as when the step pulled them in from here, and those
+//! that it has got by itself since.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
+use super::arrival::{CommitOrigins, Updates};
 use super::later::LaterVersions;
 use super::{Conflict, DraftFile, Revert, RevertDraft};
 use crate::changes::{self, Difference, PathChange};
@@ -42,20 +43,13 @@ struct MergedDraft<'a> {
     draft: RevertDraft<'a>,
     top: &'a RelPath,
     is_meant: &'a dyn Fn(&RelPath) -> bool,
+    origins: &'a CommitOrigins,
     ignores: Ignores<'a>,
     /// The files whose renames have been taken back, by their old names.
     renamed: BTreeMap<RelPath, RelPath>,
     /// Each file as the checkout had it before the first of the steps.
     originals: BTreeMap<RelPath, FileVersion<'a>>,
     has_changed_since: bool,
-}
-
-fn version<'a>(history: &'a History, node: Option<&Node>) -> Option<FileVersion<'a>> {
-    node.filter(|node| !node.is_dir()).map(|node| FileVersion {
-        tree: Rc::new(history.at(node.at)),
-        node: node.clone(),
-        edit: None,
-    })
 }
 
 /// `before`, with as much of the change to `after` as the checkout `had` by then.
@@ -72,6 +66,25 @@ fn with_what_it_had<'a>(
     };
     let with = merge([&without, old, had].map(Some), OnConflict::Ours, "", false)?;
     Ok(with.replacement.unwrap_or(before))
+}
+
+/// The same for what the checkout has got by itself since.
+fn with_own_part<'a>(
+    [before, after]: [Option<FileVersion<'a>>; 2],
+    updates: &Updates<'a>,
+) -> OrDoubt<Option<FileVersion<'a>>> {
+    if let Some((old, new)) = before.as_ref().zip(after.as_ref())
+        && let Some((from, to)) = old.text()?.zip(new.text()?)
+        && from != to
+    {
+        let text = updates.with_own_part([&from, &to]);
+        return Ok(match text == from {
+            true => before,
+            false => Some(old.edited(text, old.perm())),
+        });
+    }
+    let is_own = updates.is_own_version(after.as_ref())?;
+    Ok(if is_own { after } else { before })
 }
 
 impl<'a> MergedDraft<'a> {
@@ -149,18 +162,24 @@ impl<'a> MergedDraft<'a> {
         {
             return Ok(());
         }
+        let during = [then.at.unwrap_or(history.base.start), self.draft.present];
+        let updates = Updates::of((history, self.top), &key, during, self.origins)?;
+        if updates.are_all_own() {
+            return Ok(());
+        }
         self.has_changed_since = true;
         if let Difference::Unknown(doubt) = &change.difference {
             return Err(doubt.clone().into());
         }
-        let had_it = had.map(|had| version(history, had.as_ref()));
+        let had_it = had.map(|had| FileVersion::of(history, had.as_ref()));
         if sides[1].is_none() && matches!(had_it, Some(None)) && !is_known {
             return Ok(());
         }
         let had = had_it.flatten();
         let (base, theirs) = (sides[1].clone(), with_what_it_had(sides, had.as_ref())?);
+        let theirs = with_own_part([theirs, base.clone()], &updates)?;
         self.originals.extend(had.map(|had| (key.clone(), had)));
-        let live = version(history, now.as_ref());
+        let live = FileVersion::of(history, now.as_ref());
         let file = self.draft.files.entry(key.clone()).or_insert(DraftFile {
             place: key.clone(),
             is_there_now: live.is_some(),
@@ -170,7 +189,9 @@ impl<'a> MergedDraft<'a> {
         });
         if *old != change.path {
             // If somebody has renamed it since, their name stays.
-            if file.place == history.renames().place_now(&change.path, then.seq)? {
+            if file.place == history.renames().place_now(&change.path, then.seq)?
+                && !updates.has_own_name(&file.place)
+            {
                 (file.place, file.is_changed) = (old_place, true);
             }
             self.renamed.insert(old.clone(), key.clone());
@@ -245,7 +266,8 @@ impl<'a> MergedDraft<'a> {
             if change.path.in_git_dir() || change.regenerable_tree(&mut trees).is_some() {
                 continue;
             }
-            let sides = [&change.before, &change.after].map(|it| version(history, it.as_ref()));
+            let sides =
+                [&change.before, &change.after].map(|it| FileVersion::of(history, it.as_ref()));
             let change = change.renamed(|path| path.rebased(&top, &then.top).unwrap_or_default());
             if let Err(doubt) = self
                 .take_back((span.step.id, &then), &change, sides)
@@ -260,7 +282,12 @@ impl<'a> MergedDraft<'a> {
     /// The same bytes and mode, as a version of this checkout's own file `key`.
     fn as_own(&self, key: &RelPath, wanted: &FileVersion<'a>) -> OrDoubt<FileVersion<'a>> {
         let (history, present) = (self.draft.history, self.draft.present);
-        let live = |path| OrDoubt::Ok(version(history, history.node(path, present)?.as_ref()));
+        let live = |path| {
+            OrDoubt::Ok(FileVersion::of(
+                history,
+                history.node(path, present)?.as_ref(),
+            ))
+        };
         let own = Vec::from_iter(
             live(key)?
                 .into_iter()
@@ -291,11 +318,11 @@ impl<'a> MergedDraft<'a> {
     }
 }
 
-/// Takes `steps` out of the paths in the checkout at `top` that are meant. `None` if it has changed
-/// none of their files since, so that nothing of them can have arrived.
+/// Takes `steps` out of the paths in the checkout at `top` that are meant. `None` if nothing has
+/// been brought into their files since, so that nothing of them can have arrived.
 pub fn revert_merged<'a>(
     (history, top): (&'a History, &'a RelPath),
-    steps: &[ForeignStep<'a>],
+    (steps, origins): (&[ForeignStep<'a>], &'a CommitOrigins),
     is_meant: &'a dyn Fn(&RelPath) -> bool,
     choices: Choices,
 ) -> Result<Option<Revert>> {
@@ -305,6 +332,7 @@ pub fn revert_merged<'a>(
         draft,
         top,
         is_meant,
+        origins,
         renamed: BTreeMap::new(),
         originals: BTreeMap::new(),
         has_changed_since: false,

@@ -3,6 +3,8 @@
 //! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
 //! draft becomes a goal, so a conflict anywhere changes nothing.
 
+mod arrival;
+mod blobs;
 mod chains;
 mod conflict;
 mod dirs;
@@ -14,9 +16,11 @@ mod remotes;
 mod rescue;
 mod staging;
 
+pub use arrival::CommitOrigins;
 pub use conflict::Conflict;
 pub use git::GitChoice;
 pub use merged::{ForeignStep, revert_merged};
+pub use remotes::{is_only_exchange, keep_remotes};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -96,7 +100,7 @@ pub fn revert(
     let changes = rejections.iter().flat_map(|rejection| &rejection.changes);
     let changed = changes.map(|(change, _)| &change.path);
     let later = kept_around(changed.filter(|path| path.in_git_dir()).collect())?;
-    let git = git::settle(history, &mut rejections, &later, git)?;
+    let git = git::settle(history, &mut rejections, &later, (git, draft.choices.usual))?;
     draft.conflicts = git.conflicts;
     let mut touched = BTreeSet::new();
     for Rejection { span, changes } in crate::progress::steps(&rejections) {

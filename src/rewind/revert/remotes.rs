@@ -1,15 +1,15 @@
-//! What a remote has, and the record of that in `refs/remotes`. No revert takes either back.
+//! What a remote has, and the record of that in `refs/remotes`. No revert or undo takes either back.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use crate::changes::{Difference, PathChange};
+use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
-use crate::history::History;
+use crate::history::{History, Selection};
 use crate::policy::git_files;
 use crate::rewind::ask_git::git_lines;
 use crate::rewind::commits::{Commit, commits_of, is_reflog, tips_of};
-use crate::rewind::goal::{Target, Want};
-use crate::store::{Event, Instant, Seq};
+use crate::rewind::goal::{Goal, Target, Want};
+use crate::store::{Event, Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::sys::clock::SECOND;
 use crate::tree::{NOW, Split};
@@ -132,4 +132,102 @@ impl RepositoryChanges<'_> {
         made.extend(self.exchanged().into_iter().filter(is_push).map(|it| it.0));
         Ok(made)
     }
+}
+
+/// The git directories that hold some of `paths`, and were there `before`.
+fn repositories_of<'p>(
+    history: &History,
+    paths: impl Iterator<Item = &'p RelPath>,
+    before: Instant,
+) -> BTreeSet<RelPath> {
+    let dirs = BTreeSet::from_iter(
+        paths
+            .filter(|it| it.in_git_dir())
+            .map(|it| it.parent().join("HEAD")),
+    );
+    let mut all = BTreeSet::from_iter(
+        dirs.iter()
+            .filter_map(|it| history.repositories().git_holding(it)),
+    );
+    all.retain(|git| matches!(history.node(&git.join("HEAD"), before), Ok(Some(_))));
+    all
+}
+
+/// Whether a step has done no more than a fetch or a push does.
+pub fn is_only_exchange(history: &History, span: &StepSpan) -> Result<bool> {
+    let reach = history.steps().reach(span, &[RelPath::root()])?;
+    if span.step.kind != StepKind::Command || !reach.iter().all(|it| it.path.in_git_dir()) {
+        return Ok(false);
+    }
+    let (before, mut all) = (
+        history.steps().bounds(span)?.0,
+        changes::of_reach(history, reach)?,
+    );
+    all.retain(|change| !change.is_dir() && !change.refreshes_index(history));
+    let mut rest = Vec::from_iter(&all);
+    for git in repositories_of(history, all.iter().map(|it| &it.path), before) {
+        let (objects, fetched) = (git.join("objects"), git.join("FETCH_HEAD"));
+        let changes = Vec::from_iter(&all);
+        let repository = RepositoryChanges {
+            history,
+            git,
+            before,
+            changes,
+        };
+        if repository.has_exchanged()? || all.iter().any(|it| it.path == fetched) {
+            let record = repository.record();
+            rest.retain(|it| {
+                let is_fetched = it.path.within(&objects) && it.after.is_some();
+                !it.path.within_any(&record) && !is_fetched
+            });
+        }
+    }
+    Ok(rest.is_empty() && !all.is_empty())
+}
+
+/// Has the `goal` of undoing a step leave the record of what remotes have, and the objects that this
+/// needs, if they have been talked to since it began. Returns the step's commits that a remote has.
+pub fn keep_remotes(history: &History, span: &StepSpan, goal: &mut Goal) -> Result<Vec<Commit>> {
+    let (before, after) = history.steps().bounds(span)?;
+    // What a restore itself did to the record is no news from a remote.
+    let since = if span.step.kind == StepKind::Command {
+        before
+    } else {
+        after
+    };
+    let mut pushed = Vec::new();
+    for git in repositories_of(history, goal.targets.iter().map(|it| &it.path), before) {
+        let (objects, whole) = (git.join("objects"), Selection::of([git.clone()]));
+        let mut repository = RepositoryChanges {
+            history,
+            git,
+            before: since,
+            changes: Vec::new(),
+        };
+        let (record, packed) = (repository.record(), repository.packed_refs());
+        let selection = Selection::of(record.iter().chain([&packed]).cloned());
+        let later = changes::between(history, since, NOW, &selection)?;
+        repository.changes = Vec::from_iter(&later);
+        if !repository.has_exchanged()? {
+            continue;
+        }
+        let own = changes::of_step(history, span, &whole)?;
+        (repository.before, repository.changes) = (before, Vec::from_iter(&own));
+        pushed.extend(repository.pushed()?);
+        let repacked = repository.repacked()?;
+        let spared = record.into_iter().chain(repacked.as_ref().map(|_| packed));
+        goal.spare(history, &Vec::from_iter(spared))?;
+        let is_new_object = |target: &Target| {
+            let was = target
+                .want
+                .origin()
+                .map(|(from, at)| history.node(from, at));
+            target.path.within(&objects) && matches!(was, Some(Ok(None)))
+        };
+        goal.targets.retain(|target| !is_new_object(target));
+        goal.targets.extend(repacked);
+    }
+    let mut seen = HashSet::new();
+    pushed.retain(|commit| seen.insert(commit.id.clone()));
+    Ok(pushed)
 }
