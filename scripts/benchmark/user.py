@@ -1,5 +1,6 @@
 """The ordinary user that most of the benchmark runs as. The runner itself stays root."""
 
+import ctypes
 import os
 import pwd
 import stat
@@ -12,6 +13,7 @@ from typing import TypeVar
 from .lab import output
 
 T = TypeVar("T")
+PR_SET_DUMPABLE = 4
 NOBODY = pwd.getpwnam("nobody")
 # A detached repack would run on into the steps after the commit.
 GIT_CONFIG = "[user]\nname = Bench\nemail = bench@example.invalid\n[gc]\nauto = 0\n"
@@ -45,6 +47,8 @@ def drop_root() -> None:
     os.setgroups([])
     os.setgid(NOBODY.pw_gid)
     os.setuid(NOBODY.pw_uid)
+    # A change of user leaves the process's own files in /proc to root.
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
 
 
 def as_user(work: Callable[[], T]) -> T:
