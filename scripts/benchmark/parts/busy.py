@@ -81,11 +81,14 @@ def write_blocks(file: Path, total: int, times: int) -> int:
 
 def costs(mount: Mount, work: Callable[[], int], times: int) -> dict[str, float]:
     mount.await_baseline()
-    stored, written = mount.store_bytes(), mount.bytes_written()
+    # This folds in the index's log, which would otherwise shrink meanwhile.
+    mount.control("gc")
+    stored, written = disk_use(mount.store), mount.bytes_written()
     cpu = mount.cpu_seconds()
     own = work()
     mount.await_baseline()
     cpu, written = mount.cpu_seconds() - cpu, mount.bytes_written() - written
+    time.sleep(1)
     return {
         GROWTH: (disk_use(mount.store) - stored) / times,
         OWN: own / times,
