@@ -24,8 +24,8 @@ pub struct Applier<'a> {
     failures: BTreeMap<RelPath, (Doubt, u32)>,
     /// The paths that failed, or were not tried, in the latest `apply`.
     pub failed_last: HashSet<RelPath>,
-    /// The paths to which something has been moved: from the stash, or with `true` by the daemon.
-    pub placed: HashMap<RelPath, bool>,
+    /// The paths to which something has been moved, from the stash or by the daemon.
+    pub placed: HashSet<RelPath>,
     /// The entries of the latest plan that could not be stashed.
     unfilled: HashMap<usize, Doubt>,
     /// All that has been put into the stash, with the path of what was moved there.
@@ -45,7 +45,7 @@ impl<'a> Applier<'a> {
             built: HashMap::new(),
             failures: BTreeMap::new(),
             failed_last: HashSet::new(),
-            placed: HashMap::new(),
+            placed: HashSet::new(),
             stash_log: Vec::new(),
             unfilled: HashMap::new(),
         })
@@ -74,9 +74,8 @@ impl<'a> Applier<'a> {
             }
             kind => {
                 self.executor.perform(storage, action, &action.path)?;
-                if let ActionKind::Place(_) | ActionKind::Delegate(_) = kind {
-                    let is_delegated = matches!(kind, ActionKind::Delegate(_));
-                    *self.placed.entry(action.path.clone()).or_default() |= is_delegated;
+                if matches!(kind, ActionKind::Place(_) | ActionKind::Delegate(_)) {
+                    self.placed.insert(action.path.clone());
                 }
                 return Ok(());
             }

@@ -23,6 +23,8 @@ pub struct Executor<'a> {
     pub lifted: HashMap<Ino, (RelPath, u32)>,
     /// Setting an SELinux label has failed.
     pub cannot_label: bool,
+    /// The paths that the daemon has put back.
+    pub delegated: Vec<RelPath>,
     /// Names in the stash start with this, which no earlier attempt has used.
     pub batch: i64,
 }
@@ -47,6 +49,7 @@ impl<'a> Executor<'a> {
             writer,
             lifted: HashMap::new(),
             cannot_label: false,
+            delegated: Vec::new(),
             batch: 0,
         })
     }
@@ -158,6 +161,7 @@ impl<'a> Executor<'a> {
             }
             ActionKind::Delegate(request) => {
                 self.writer.delegate(request)?;
+                self.delegated.push(request.path.clone());
                 Ok(())
             }
         }

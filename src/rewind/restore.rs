@@ -76,11 +76,7 @@ impl Restore<'_> {
         let round = &mut self.round;
         self.outstanding.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
-        let delegated = applier
-            .placed
-            .iter()
-            .filter(|(_, is_delegated)| **is_delegated);
-        (round.delegated).extend(delegated.map(|(path, _)| path.clone()));
+        round.delegated.extend(applier.executor.delegated.drain(..));
         // The last plan must come across every mode that is still to be set.
         for (path, _) in &plan.finally {
             round.built.remove(path);
@@ -88,7 +84,7 @@ impl Restore<'_> {
         for (path, verb) in plan.summary {
             let changed = self.outcome.changed.entry(path.clone());
             // A move that has failed gives way to what a later round does in its place.
-            let has_failed = !applier.placed.contains_key(&path);
+            let has_failed = !applier.placed.contains(&path);
             let listed = changed.or_insert(verb.clone());
             if has_failed && matches!(listed, Verb::Move { .. }) {
                 *listed = verb;
@@ -108,7 +104,7 @@ impl Restore<'_> {
         // A directory with a doubt of its own may still have been restored, and so may a file whose owner cannot be set.
         changed.retain(|path, verb| {
             if matches!(verb, Verb::Move { .. }) {
-                return applier.placed.contains_key(path);
+                return applier.placed.contains(path);
             }
             let lacks_only_attributes =
                 *verb != Verb::Attributes && last.summary.get(path) == Some(&Verb::Attributes);
