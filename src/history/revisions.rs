@@ -1,4 +1,4 @@
-//! Goes back through the versions of one file, across renames and saves that replace its inode.
+//! Goes back through the versions of one file, across renames, hard links and saves that replace its inode.
 //!
 //! Each version is made from the one after it, so the cost follows what was written.
 
@@ -183,9 +183,34 @@ impl History {
         Ok((!is_new).then(|| from.clone()))
     }
 
+    /// What was written to `file` through its other names between two positions, newest first.
+    fn linked_writes(&self, file: Option<Meta>, after: Seq, before: Seq) -> Result<Vec<Entry>> {
+        let Some(file) = file.filter(Meta::is_file) else {
+            return Ok(Vec::new());
+        };
+        let is_own = |it: &Change| it.meta.same_inode(&file) && it.op != Op::Born && !it.is_death();
+        let entries = self.index.of_inode_between(file.ino, after, before)?;
+        let own = (entries.into_iter()).take_while(|it| it.change().is_some_and(is_own));
+        let writes = |it: &Change| it.op == Op::Data && it.meta.has_other_names();
+        Ok(own.filter(|it| it.change().is_some_and(writes)).collect())
+    }
+
+    /// If `entry` made a hard link, the record that this left at the name that was linked to.
+    fn linked_from(&self, entry: &Entry) -> Result<Option<(RelPath, Seq)>> {
+        let Some(link) = (entry.change()).filter(|it| matches!(it.op, Op::Linked { .. })) else {
+            return Ok(None);
+        };
+        let source = self.index.entry(entry.seq.previous())?;
+        let is_source = |it: &&Change| it.op == Op::Attr && it.meta.same_inode(&link.meta);
+        let source = source.as_ref().and_then(Entry::change).filter(is_source);
+        Ok(source.map(|it| (it.path.clone(), entry.seq)))
+    }
+
     /// The records of a file after `since`, newest first, and what it was called before them.
     fn records_of(&self, file: &FileText, since: Seq) -> Result<(Vec<Entry>, RelPath)> {
         let (mut path, mut before, mut all) = (file.path.clone(), file.at.seq.plus(1), Vec::new());
+        // The inode that had the name just before `before`.
+        let mut held = file.meta;
         'name: loop {
             let moved = self.last_arrival_above(&path, [since, before], |op| {
                 matches!(op, Op::MovedIn { .. })
@@ -202,6 +227,12 @@ impl History {
                     .is_some_and(|it| !matches!(it.op, Op::Blind(_)))
             });
             while let Some(entry) = entries.pop() {
+                all.extend(self.linked_writes(held, entry.seq, before)?);
+                held = entry.node_before().map(|node| node.meta);
+                if let Some(source) = self.linked_from(&entry)? {
+                    (path, before) = source;
+                    continue 'name;
+                }
                 let from = entry
                     .change()
                     .map_or(Ok(None), |it| self.renamed_from(it, entries.last()))?;
@@ -212,6 +243,7 @@ impl History {
                     continue 'name;
                 }
             }
+            all.extend(self.linked_writes(held, after, before)?);
             match moved.as_ref().and_then(Entry::change) {
                 Some(Change {
                     op: Op::MovedIn { from, .. },

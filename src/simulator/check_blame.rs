@@ -42,16 +42,7 @@ pub fn check(record: &Record, root: &Path) -> Checked {
             "blame gives the file as it is",
             "{path}: {blamed:?}"
         );
-        let is_linked = |tree: &Snapshot| {
-            (tree.inode(path)).is_some_and(|inode| tree.names_of(inode).nth(1).is_some())
-        };
-        let mut trees = (record.events.iter()).flat_map(|it| it.trees().chain([&it.after]));
-        // Of a file with several names, history may not say who it was.
-        let may_not_know = trees.any(|tree| is_linked(tree));
-        for line in blamed
-            .iter()
-            .filter(|it| it.step.is_some() || !may_not_know)
-        {
+        for line in &blamed {
             let Some(event) = author(record, path, &line.text) else {
                 continue;
             };

@@ -575,3 +575,31 @@ fn a_merge_follows_a_renamed_directory_that_an_undo_has_made_again() {
     ];
     keeps_promises(PLAIN, &ops);
 }
+
+#[test]
+fn blame_follows_hard_links_and_not_a_later_copy() {
+    let scenarios: [&[_]; 4] = [
+        &[Write("app/.env", 19), Link("app/.env", "app/a")],
+        &[
+            Link("notes/a", "app/run.log"),
+            Line("notes/a", 3, 18),
+            Save("notes/a", 8, 19),
+            Append("app/run.log", 27),
+        ],
+        &[
+            Write("lib/b", 11),
+            Link("lib/b", "app/a"),
+            Append("lib/b", 17),
+            Remove("lib/b"),
+            Save("app/a", 1, 24),
+        ],
+        &[
+            Write("app/a", 11),
+            CheckOut("app/a", "app/copy"),
+            Remove("app/copy"),
+        ],
+    ];
+    for edits in scenarios {
+        keeps_promises(PLAIN, &Vec::from_iter(edits.iter().map(|&it| Do(User, it))));
+    }
+}

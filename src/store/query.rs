@@ -256,6 +256,12 @@ impl Index {
         self.rows(query, [sql(after)], |row| unsigned(row, 0).map(Ino))
     }
 
+    /// The entries of an inode between two positions, newest first.
+    pub fn of_inode_between(&self, ino: Ino, after: Seq, before: Seq) -> Result<Vec<Entry>> {
+        let query = "entries WHERE ino = ? AND seq > ? AND seq < ? ORDER BY seq DESC";
+        self.all(query, [ino.0 as i64, sql(after), sql(before)])
+    }
+
     pub fn last_of_inode(&self, ino: Ino, upto: Seq) -> Result<Option<Entry>> {
         self.one(
             "entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC",

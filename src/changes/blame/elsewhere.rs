@@ -276,6 +276,8 @@ impl<'a> Tracer<'a> {
     ) -> Result<Vec<Origin>> {
         let history = &*self.checkout(checkout)?.history;
         let mut origins = vec![Origin::Old; wanted.end];
+        // What put each line into this file.
+        let mut arrivals = origins.clone();
         let (text, asked, mut names) = (file.text.clone(), wanted.clone(), BTreeSet::new());
         let mut next = Some((file, Vec::from_iter(wanted.map(|line| (line, line))), 0));
         // By the number of moves behind them.
@@ -283,6 +285,11 @@ impl<'a> Tracer<'a> {
         while let Some((file, lines, moves)) = next.take() {
             let mut walk = Walk::new(history, checkout, std::mem::take(&mut waiting[moves]));
             walk.follow(file, lines)?;
+            for block in walk.blocks.iter().filter(|_| moves == 0) {
+                for heir in block.heirs.iter().flatten() {
+                    arrivals[*heir].join(block.origin.clone());
+                }
+            }
             if moves < MOST_MOVES {
                 for (place, lines) in self.find_moved(checkout, &mut walk)? {
                     waiting[moves + 1].entry(place).or_default().extend(lines);
@@ -315,6 +322,12 @@ impl<'a> Tracer<'a> {
                             .for_each(|(_, heir)| origins[*heir] = Origin::Unknown),
                     }
                 }
+            }
+        }
+        // A copy that was made later and then deleted looks like the place that they were cut from.
+        for (origin, arrival) in origins.iter_mut().zip(arrivals) {
+            if origin.is_after(&arrival) {
+                *origin = arrival;
             }
         }
         if let Some(copied) = self

@@ -38,6 +38,17 @@ impl Origin {
         }
     }
 
+    /// By both the clock and the order of steps, either of which can mislead.
+    pub fn is_after(&self, other: &Self) -> bool {
+        self.credit()
+            .zip(other.credit())
+            .is_some_and(|(own, other)| {
+                own.checkout == other.checkout
+                    && own.time > other.time
+                    && own.step.id > other.step.id
+            })
+    }
+
     /// A line that was joined from several has the origin of the newest.
     pub fn join(&mut self, other: Self) {
         let rank = |origin: &Self| match origin {
