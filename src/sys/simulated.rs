@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 const SECOND: i64 = 1_000_000_000;
@@ -41,6 +42,7 @@ struct Epoch {
     start: i64,
 }
 
+#[derive(Clone)]
 pub struct Machine {
     pub home: PathBuf,
     pub processes: BTreeMap<u32, SimulatedProcess>,
@@ -49,7 +51,7 @@ pub struct Machine {
     pub uptime: i64,
     epochs: Vec<Epoch>,
     /// A file on the simulated disk, which is changed to see how the kernel stamps it.
-    probe: File,
+    probe: Arc<File>,
 }
 
 impl Epoch {
@@ -63,7 +65,7 @@ impl Machine {
 
     pub fn new(home: PathBuf) -> std::io::Result<Self> {
         let mut machine = Self {
-            probe: tempfile::tempfile_in(&home)?,
+            probe: tempfile::tempfile_in(&home)?.into(),
             home,
             processes: BTreeMap::new(),
             free_bytes: Self::DISK_BYTES / 2,

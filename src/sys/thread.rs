@@ -125,6 +125,20 @@ pub fn spawn<T: Send + 'static>(
     std::thread::Builder::new().name(name.into()).spawn(work)
 }
 
+/// Starts a thread that sees the same machine as this one, also a simulated one.
+pub fn spawn_in<'scope, T: Send + 'scope>(
+    scope: &'scope std::thread::Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> ScopedJoinHandle<'scope, T> {
+    #[cfg(test)]
+    let machine = super::simulated::with(|machine| machine.clone());
+    scope.spawn(move || {
+        #[cfg(test)]
+        super::simulated::install(machine);
+        work()
+    })
+}
+
 /// Waits for a thread, and passes its panic on.
 pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))

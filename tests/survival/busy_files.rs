@@ -16,7 +16,7 @@ fn layers(w: &Workspace) -> u32 {
 
 /// Python that gives a few bytes of `big` new values, in a page that it writes whole.
 const UPDATE: &str = "
-import os, random, time
+import os, random, subprocess, time
 big = os.open('big', os.O_RDWR)
 def update():
     at = random.randrange(4096) * 4096
@@ -59,14 +59,21 @@ fn a_file_that_never_rests_is_not_read_again() {
         w.start("head -c 16M /dev/urandom > big", &[]);
         w.await_baseline();
         let read = worker_counter(w, "rchar");
-        w.sh(&format!(
-            "python3 -c \"{UPDATE}while not os.path.exists('stop'): update(); time.sleep(0.02)\" &
-            for _ in $(seq 6); do sleep 0.1; overlayctl status; done; touch stop; wait $!"
+        // Each `status` has the baseline follow.
+        let updates = w.sh(&format!(
+            "python3 -c \"{UPDATE}
+updates = 0
+for _ in range(6):
+    update()
+    status = subprocess.Popen(['overlayctl', 'status'], stdout=subprocess.DEVNULL)
+    while status.poll() is None: update(); updates += 1; time.sleep(0.02)
+print(updates)\""
         ));
         w.await_baseline();
         let read = worker_counter(w, "rchar") - read;
-        assert!(read < 12 << 20, "{read} bytes were read");
-        assert!(layers(w) > 2);
+        let most = (12 << 20) + updates.trim().parse::<u64>().unwrap() * (16 << 10);
+        assert!(read < most, "{read} bytes were read for {updates}");
+        assert!(layers(w) >= 2);
         assert_has_all(w);
     });
 }

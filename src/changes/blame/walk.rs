@@ -208,8 +208,8 @@ impl<'a> Walk<'a> {
         self.take_up(lines);
         let (history, (sender, revisions)) = (self.history, crossbeam_channel::bounded(AHEAD));
         std::thread::scope(|scope| {
-            let reader =
-                scope.spawn(move || history.revisions(file, Seq(0), |it| sender.send(it).is_ok()));
+            let read = move || history.revisions(file, Seq(0), |it| sender.send(it).is_ok());
+            let reader = sys::thread::spawn_in(scope, read);
             let mut results = revisions.into_iter().map(|revision| self.revise(&revision));
             let last = results.find(|result| !matches!(result, Ok(true)));
             drop(results);
