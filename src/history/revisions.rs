@@ -161,15 +161,26 @@ impl History {
     }
 
     /// The name that a file has come from, unless that was a save: a new file, or one put over another.
-    fn renamed_from(&self, arrival: &Change, earlier: Option<&Entry>) -> Result<Option<RelPath>> {
-        let Op::MovedIn { from, .. } = &arrival.op else {
+    fn came_from(&self, entry: &Entry, earlier: Option<&Entry>) -> Result<Option<RelPath>> {
+        let Some(arrival) = entry.change() else {
+            return Ok(None);
+        };
+        let from = match &arrival.op {
+            Op::MovedIn { from, .. } => Some(from.clone()),
+            Op::Linked { .. } => self.linked_from(arrival, entry.seq)?,
+            _ => None,
+        };
+        let Some(from) = from else {
             return Ok(None);
         };
         let is_own_removal = |it: &Change| it.op == Op::Removed && it.by.step == arrival.by.step;
         if arrival.meta.is_dir() || earlier.and_then(Entry::change).is_some_and(is_own_removal) {
             return Ok(None);
         }
-        let (span, id) = (self.index.step(arrival.by.step)?, self.index.path_id(from)?);
+        let (span, id) = (
+            self.index.step(arrival.by.step)?,
+            self.index.path_id(&from)?,
+        );
         let Some((span, id)) = span.zip(id) else {
             return Ok(None);
         };
@@ -180,7 +191,7 @@ impl History {
             .as_ref()
             .and_then(Entry::change)
             .is_some_and(|it| it.op == Op::Born && it.by.step == arrival.by.step);
-        Ok((!is_new).then(|| from.clone()))
+        Ok((!is_new).then_some(from))
     }
 
     /// What was written to `file` through its other names between two positions, newest first.
@@ -195,15 +206,12 @@ impl History {
         Ok(own.filter(|it| it.change().is_some_and(writes)).collect())
     }
 
-    /// If `entry` made a hard link, the record that this left at the name that was linked to.
-    fn linked_from(&self, entry: &Entry) -> Result<Option<(RelPath, Seq)>> {
-        let Some(link) = (entry.change()).filter(|it| matches!(it.op, Op::Linked { .. })) else {
-            return Ok(None);
-        };
-        let source = self.index.entry(entry.seq.previous())?;
+    /// The name that was linked to, which the record just before a link's has.
+    fn linked_from(&self, link: &Change, seq: Seq) -> Result<Option<RelPath>> {
+        let source = self.index.entry(seq.previous())?;
         let is_source = |it: &&Change| it.op == Op::Attr && it.meta.same_inode(&link.meta);
         let source = source.as_ref().and_then(Entry::change).filter(is_source);
-        Ok(source.map(|it| (it.path.clone(), entry.seq)))
+        Ok(source.map(|it| it.path.clone()))
     }
 
     /// The records of a file after `since`, newest first, and what it was called before them.
@@ -229,15 +237,12 @@ impl History {
             while let Some(entry) = entries.pop() {
                 all.extend(self.linked_writes(held, entry.seq, before)?);
                 held = entry.node_before().map(|node| node.meta);
-                if let Some(source) = self.linked_from(&entry)? {
-                    (path, before) = source;
-                    continue 'name;
-                }
-                let from = entry
-                    .change()
-                    .map_or(Ok(None), |it| self.renamed_from(it, entries.last()))?;
+                let from = self.came_from(&entry, entries.last())?;
+                let is_link =
+                    matches!(entry.change(), Some(it) if matches!(it.op, Op::Linked { .. }));
                 before = entry.seq;
-                all.push(entry);
+                // The name that was linked to has gone on, so no record takes the text from it.
+                all.extend((!is_link || from.is_none()).then_some(entry));
                 if let Some(from) = from {
                     path = from;
                     continue 'name;
