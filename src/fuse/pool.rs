@@ -32,8 +32,8 @@ pub struct ThreadPool {
     device: OwnedFd,
     store: Arc<Store>,
     pub cores: usize,
-    /// Requests come quickly, and polling takes no core from the callers.
-    may_poll: AtomicBool,
+    /// All cores are busy, so that polling would only take time from the callers.
+    is_crowded: AtomicBool,
     pub scheduling: Scheduling,
     pub callers: Callers,
     follower: Option<Follower>,
@@ -78,7 +78,7 @@ impl ThreadPool {
             device,
             store,
             cores,
-            may_poll: false.into(),
+            is_crowded: false.into(),
             scheduling,
             callers: Callers::default(),
             follower: (scheduling.follow && cores > 1)
@@ -122,8 +122,8 @@ impl ThreadPool {
         self.busy.load(SeqCst) > 0
     }
 
-    pub fn set_may_poll(&self, may_poll: bool) {
-        self.may_poll.store(may_poll, SeqCst);
+    pub fn set_crowded(&self, is_crowded: bool) {
+        self.is_crowded.store(is_crowded, SeqCst);
     }
 
     pub fn wake_watchdog_at_next_request(&self) {
@@ -277,7 +277,7 @@ impl Drop for RequestGuard<'_> {
         }
         let began = Instant::now();
         let may_spin = pool.scheduling.poll && pool.cores > 1;
-        while may_spin && pool.may_poll.load(SeqCst) && began.elapsed() < SPIN {
+        while may_spin && !pool.is_crowded.load(SeqCst) && began.elapsed() < SPIN {
             if pool.request_waits() {
                 return;
             }

@@ -14,8 +14,6 @@ const TICK: Duration = Duration::from_millis(2);
 /// It sleeps after this many looks without a request. Each look costs as much as a request, and a
 /// program that makes a few changes a second has them all spent after each.
 const QUIET_LOOKS: u32 = 2;
-/// With fewer requests between two looks, polling mostly waits in vain.
-const WORTH_POLLING: u64 = 16;
 /// How long an unused descriptor stays cached.
 const REST: Duration = Duration::from_secs(5);
 
@@ -70,9 +68,9 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
         thread::sleep(TICK);
         let is_following = pool.is_following();
         let is_crowded = crowding.look(is_following);
+        pool.set_crowded(is_crowded);
         let handled = pool.handled();
         let requests = handled - std::mem::replace(&mut seen, handled);
-        pool.set_may_poll(!is_crowded && requests >= WORTH_POLLING);
         let look = Look {
             requests,
             is_following,
