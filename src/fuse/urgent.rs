@@ -73,6 +73,8 @@ impl Jobs {
                 for (repair, progress) in self.0.iter().map_while(|job| job) {
                     let work = move || {
                         _ = progress.send(sys::cores::thread_id());
+                        // It outlives a kill until the write is answered, and the next worker needs the index's lock for that.
+                        _ = sys::thread::leave_descriptor_table();
                         make(repair);
                     };
                     _ = thread::Builder::new().spawn_scoped(scope, work);

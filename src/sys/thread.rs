@@ -139,6 +139,12 @@ pub fn spawn_in<'scope, T: Send + 'scope>(
     })
 }
 
+/// Gives this thread a copy of the table of descriptors. Locks on files belong to the table, so the
+/// process's own then end with its other threads. For a short-lived thread that opens nothing.
+pub fn leave_descriptor_table() -> std::io::Result<()> {
+    Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?)
+}
+
 /// Waits for a thread, and passes its panic on.
 pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))
