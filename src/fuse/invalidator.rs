@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use fuser::{INodeNo, Notifier};
 
+use super::teller::Teller;
 use super::urgent::{Jobs, Repair, UrgentQueue};
 use crate::overlay::{Overlay, Stale};
 use crate::sys::{self, Ino};
@@ -15,6 +16,7 @@ use crate::sys::{self, Ino};
 #[derive(Clone)]
 pub struct Invalidator {
     pub notifier: Notifier,
+    pub teller: Teller,
     pub overlay: Arc<Overlay>,
 }
 
@@ -49,26 +51,29 @@ impl Invalidator {
         if !repair.contents.is_empty() {
             _ = self.notifier.store(ino, start, &repair.contents);
         }
-        _ = self.drop_pages(repair.ino, repair.bytes);
+        let tell = || drop_pages(&self.notifier, repair.ino, &repair.bytes);
+        (self.overlay.pages()).drop_pages(repair.ino, repair.bytes.clone(), tell);
     }
 
-    fn drop_pages(&self, ino: Ino, bytes: Range<u64>) -> io::Result<()> {
-        // A length of 0 means the rest of the file.
-        let len = i64::try_from(bytes.end - bytes.start).unwrap_or(0);
-        let start = bytes.start as i64;
-        let tell = || self.notifier.inval_inode(INodeNo(ino.0), start, len);
-        self.overlay.pages().drop_pages(ino, bytes, tell)
+    fn drop_pages(&self, ino: Ino, bytes: Range<u64>) {
+        self.overlay.pages().drop_pages(ino, bytes.clone(), || {
+            (self.teller).tell(move |notifier| drop_pages(notifier, ino, &bytes))
+        });
     }
 
     fn invalidate(&self, stale: Stale) {
         let notifier = &self.notifier;
         // These fail when the kernel has already forgotten the inode, which is as good.
         _ = match stale {
-            Stale::Entry(parent, name) => notifier
-                .expire_entry(INodeNo(parent.0), &name)
-                .or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name)),
-            Stale::Inode(ino) => self.drop_pages(ino, 0..u64::MAX),
-            Stale::Pages(ino, bytes) => self.drop_pages(ino, bytes),
+            Stale::Entry(parent, name) => {
+                return self.teller.tell(move |notifier| {
+                    _ = notifier
+                        .expire_entry(INodeNo(parent.0), &name)
+                        .or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name))
+                });
+            }
+            Stale::Inode(ino) => return self.drop_pages(ino, 0..u64::MAX),
+            Stale::Pages(ino, bytes) => return self.drop_pages(ino, bytes),
             Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
             Stale::Suspect(ino) => self.overlay.files.unseen().check_suspect(ino),
             Stale::Guarded => return self.overlay.guard().uncache_guarded(),
@@ -81,4 +86,10 @@ impl Invalidator {
             }
         };
     }
+}
+
+fn drop_pages(notifier: &Notifier, ino: Ino, bytes: &Range<u64>) {
+    // A length of 0 means the rest of the file.
+    let len = i64::try_from(bytes.end - bytes.start).unwrap_or(0);
+    _ = notifier.inval_inode(INodeNo(ino.0), bytes.start as i64, len);
 }

@@ -9,6 +9,7 @@ mod pool;
 mod reply;
 mod session;
 mod takeover;
+mod teller;
 mod urgent;
 mod watchdog;
 

@@ -12,6 +12,7 @@ use fuser::{Config, Session, SessionACL};
 use super::callbacks::{Callbacks, MountEvents};
 use super::invalidator::Invalidator;
 use super::pool::ThreadPool;
+use super::teller::Teller;
 use super::urgent::UrgentQueue;
 use super::{takeover, watchdog};
 use crate::overlay::{Overlay, Stale, handover};
@@ -108,6 +109,7 @@ pub fn serve(
         }
     };
     let invalidator = Invalidator {
+        teller: Teller::start(session.notifier(), session.as_fd())?,
         notifier: session.notifier(),
         overlay: overlay.clone(),
     };

@@ -141,8 +141,21 @@ pub fn spawn_in<'scope, T: Send + 'scope>(
 
 /// Gives this thread a copy of the table of descriptors. Locks on files belong to the table, so the
 /// process's own then end with its other threads. For a short-lived thread that opens nothing.
-pub fn leave_descriptor_table() -> std::io::Result<()> {
-    Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?)
+pub fn leave_descriptor_table() -> io::Result<()> {
+    Ok(unshare(CloneFlags::CLONE_FILES)?)
+}
+
+/// The same for a lasting thread, which must keep no file alive. It can then use only `kept`, and the standard streams.
+pub fn keep_only_descriptor(kept: std::os::fd::RawFd) -> io::Result<()> {
+    leave_descriptor_table()?;
+    let kept = kept.cast_unsigned().max(2);
+    for (first, last) in [(3, kept - 1), (kept + 1, u32::MAX)] {
+        if first <= last {
+            // SAFETY: the call takes no pointers, and closes only this thread's own copies.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+        }
+    }
+    Ok(())
 }
 
 /// Waits for a thread, and passes its panic on.
