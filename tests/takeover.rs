@@ -92,3 +92,25 @@ fn what_changes_between_two_workers_shows_in_the_mount() {
         w.assert_rewinds(&when, &tree);
     });
 }
+
+/// No request names the inode before one of its links is removed, so only that link is looked at.
+#[test]
+fn each_hard_link_stays_usable_when_the_others_go_between_two_deaths() {
+    common::run_as_both(|w| {
+        let setup = "mkdir a b; echo 0 > b/kept; for n in {1..12}; do ln b/kept a/$n; done";
+        let (start, before) = w.start(setup, &[]);
+        let mut kept = append_to(w, "b/kept");
+        w.sh("stat a/*");
+        let replace_worker = || {
+            let old = w.worker();
+            kill(old, Signal::SIGKILL).unwrap();
+            eventually("another worker serves", || w.worker() != old);
+        };
+        replace_worker();
+        (1..=12).for_each(|n| fs::remove_file(w.path(format!("a/{n}"))).unwrap());
+        replace_worker();
+        writeln!(kept, "1").unwrap();
+        assert_eq!(w.read("b/kept"), "0\n1\n");
+        w.assert_rewinds(&start, &before);
+    });
+}

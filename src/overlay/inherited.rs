@@ -73,8 +73,11 @@ impl Inherited<'_> {
             }
             is_lost &= self.has_left(ino, name);
         }
-        if is_lost && may_search {
-            self.search(ino);
+        if may_search {
+            if is_lost {
+                self.search(ino);
+            }
+            self.0.table.lock().drop_awaited_names(ino);
         }
     }
 

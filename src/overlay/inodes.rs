@@ -3,6 +3,7 @@
 //! Invariant: the parent of every name in the table is in the table. The `NameFile` has the same names,
 //! and those of the inodes that are *awaited*: the kernel knows them from an earlier worker.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
@@ -28,6 +29,8 @@ pub struct Inode {
     pub before_watch: BeforeWatch,
     /// An earlier daemon may have told the kernel of it, so its count of lookups is too low.
     pub inherited: bool,
+    /// It has entered by one of its hard links, and the `NameFile` has others that nobody has checked yet.
+    has_awaited_names: bool,
 }
 
 /// What has happened to a file's cached pages since its last write. Each range may cover too much.
@@ -101,9 +104,13 @@ impl InodeTable {
         self.find(ino).is_none_or(|node| node.names.is_empty()) && self.name_file.has(ino)
     }
 
-    /// None unless it is awaited.
+    fn has_awaited_names(&self, ino: Ino) -> bool {
+        self.is_awaited(ino) || (self.inodes.get(&ino)).is_some_and(|node| node.has_awaited_names)
+    }
+
+    /// All names in the `NameFile`, if any of them has yet to be checked.
     pub fn awaited_names(&self, ino: Ino) -> Vec<Name> {
-        match self.is_awaited(ino) {
+        match self.has_awaited_names(ino) {
             true => self.name_file.names(ino),
             false => Vec::new(),
         }
@@ -112,6 +119,16 @@ impl InodeTable {
     pub fn stop_awaiting(&mut self, ino: Ino) {
         if self.is_awaited(ino) {
             self.name_file.remove(ino);
+        }
+    }
+
+    /// Call once each of the inode's awaited names has been looked for.
+    pub fn drop_awaited_names(&mut self, ino: Ino) {
+        if let Some(node) = self.inodes.get_mut(&ino)
+            && !node.known.names.is_empty()
+            && std::mem::take(&mut node.has_awaited_names)
+        {
+            self.note_names(ino, None);
         }
     }
 
@@ -125,16 +142,26 @@ impl InodeTable {
         kept.is_some_and(|kept| kept != stamp(meta))
     }
 
-    fn note_names(&mut self, ino: Ino) {
-        if let Some(Inode { known, .. }) = self.inodes.get(&ino).map(Box::as_ref) {
-            self.name_file.set(ino, known.is_dir, &known.names);
+    fn note_names(&mut self, ino: Ino, removed: Option<(Ino, &OsStr)>) {
+        let Some(node) = self.inodes.get(&ino) else {
+            return;
+        };
+        let mut names = Cow::from(&node.known.names);
+        if node.has_awaited_names {
+            let mut awaited = self.name_file.names(ino);
+            let is_removed = |it: &Name| removed.is_some_and(|(parent, name)| it.is(parent, name));
+            awaited.retain(|it| !names.contains(it) && !is_removed(it));
+            names.to_mut().append(&mut awaited);
         }
+        self.name_file.set(ino, node.known.is_dir, &names);
     }
 
     /// Makes sure that there is a node for `meta`. Returns true if it replaces another inode's.
     pub fn enter(&mut self, meta: &Meta, lookups: u64) -> bool {
+        let has_awaited_names = meta.has_other_names() && self.has_awaited_names(meta.ino);
         let fresh = || Inode {
             known: KnownInode::of(meta),
+            has_awaited_names,
             is_linked: meta.has_other_names(),
             ..Inode::default()
         };
@@ -147,7 +174,7 @@ impl InodeTable {
             .into()
         });
         node.lookups += lookups;
-        node.is_linked = meta.has_other_names();
+        (node.is_linked, node.has_awaited_names) = (meta.has_other_names(), has_awaited_names);
         if node.known.is(meta) {
             return false;
         }
@@ -232,7 +259,7 @@ impl NameTable for InodeTable {
         };
         names.reserve_exact(1);
         names.insert(0, Name::new(parent, name));
-        self.note_names(meta.ino);
+        self.note_names(meta.ino, None);
         for name in outdated {
             self.release(name.parent, 1);
         }
@@ -244,7 +271,7 @@ impl NameTable for InodeTable {
             let removed = node.names.extract_if(.., |known| known.is(parent, name));
             let count = removed.count() as u32;
             if count > 0 {
-                self.note_names(ino);
+                self.note_names(ino, Some((parent, name)));
             }
             self.release(parent, count);
         }

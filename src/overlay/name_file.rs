@@ -31,8 +31,6 @@ const FREE: u8 = 0;
 const FILE: u8 = 1;
 const DIR: u8 = 2;
 const RECORD_HEAD: usize = 10;
-/// Further hard links are searched for, as are those that nobody has looked up.
-const MOST_NAMES: usize = 8;
 
 /// An inode of the file, with the directory of its first name.
 #[derive(Debug, Clone, Copy)]
@@ -165,10 +163,11 @@ impl NameFile {
         names.map(|(dir, name)| Name::new(dir, name)).collect()
     }
 
-    /// Without names, the inode leaves the file.
+    /// Without names, the inode leaves the file. Hard links beyond a record's 4 KB are searched for, as
+    /// are those that nobody has looked up.
     pub fn set(&mut self, ino: Ino, is_dir: bool, names: &[Name]) {
         let (mut len, mut count) = (RECORD_HEAD, 0);
-        for name in names.iter().take(MOST_NAMES) {
+        for name in names {
             let longer = len + size_of::<Ino>() + name.name.len() + 1;
             if longer > usize::from(u8::MAX) * UNIT {
                 break;
@@ -288,9 +287,8 @@ mod tests {
                     let text = "n".repeat(chance.usize(1..=255));
                     Name::new(Ino(chance.u64(..)), text.as_ref())
                 };
-                let mut names = Vec::from_iter((0..count).map(&mut name));
+                let names = Vec::from_iter((0..count).map(&mut name));
                 file.set(ino, ino.0 % 2 == 0, &names);
-                names.truncate(MOST_NAMES);
                 wanted.insert(ino, names);
             }
             wanted.retain(|_, names| !names.is_empty());
