@@ -1,5 +1,8 @@
 //! Lets a front end say how far a command has come. The work only counts, and shows nothing.
 
+use std::any::Any;
+use std::sync::OnceLock;
+
 use parking_lot::Mutex;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,6 +57,15 @@ pub fn steps<T>(
         counter.set(done, all);
         item
     })
+}
+
+/// Set by a front end on a terminal. It stays off the screen until the result is dropped.
+pub static LEAVE_SCREEN: OnceLock<fn() -> Box<dyn Any>> = OnceLock::new();
+
+/// For `work` that waits for another program, which may use the terminal.
+pub fn hidden<T>(work: impl FnOnce() -> T) -> T {
+    let _left = LEAVE_SCREEN.get().map(|leave| leave());
+    work()
 }
 
 /// The outermost count that has something left.

@@ -186,5 +186,17 @@ fn a_slow_command_shows_progress_on_a_terminal_and_leaves_no_trace_of_it() {
             screen.contains("made") && !screen.contains("Working"),
             "{screen}"
         );
+
+        terminal
+            .start("read; overlayctl run -- sh -c 'printf started; sleep 1.4; echo $((6 * 7))'");
+        kill(worker, Signal::SIGSTOP).unwrap();
+        terminal.press(&["Enter"]);
+        terminal.shows("Working, ");
+        kill(worker, Signal::SIGCONT).unwrap();
+        let screen = terminal.shows("exit=0");
+        assert!(
+            screen.contains("started42") && !screen.contains("Working"),
+            "{screen}"
+        );
     });
 }

@@ -121,10 +121,6 @@ impl Command {
             self,
             Self::Ui(_)
                 | Self::Mcp
-                | Self::Run(_)
-                | Self::Bisect(_)
-                | Self::Init(_)
-                | Self::Mount(_)
                 | Self::Service(_)
                 | Self::PromptHook(_)
                 | Self::Hook(_)

@@ -20,6 +20,7 @@ pub struct MountArgs {
 
 pub fn mount(cli: &Cli, args: MountArgs) -> Result<Completion> {
     if args.foreground {
+        crate::render::progress::end();
         if args.options.home {
             MountReport::warn_of_backups(&mut Out::stderr());
         }

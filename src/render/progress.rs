@@ -60,6 +60,11 @@ pub fn begin() {
     if !io::stderr().is_terminal() {
         return;
     }
+    _ = progress::LEAVE_SCREEN.set(|| {
+        // The program may write to a pager, which then has the terminal for good.
+        sys::stream::is_pipe(&io::stdout()).then(end);
+        Box::new(hide())
+    });
     let began = Instant::now();
     _ = sys::thread::spawn_without_signals(move || {
         loop {

@@ -248,7 +248,8 @@ impl PreparedRun {
     /// `tell` hears of a refusal that the command outlives.
     pub fn run(self, tell: fn(Error)) -> Result<RunReport> {
         let watch = Watch::begin(self.mark, tell)?;
-        let status = launch::run(self.command, self.mark, self.confinement.as_ref())?;
+        let launch = || launch::run(self.command, self.mark, self.confinement.as_ref());
+        let status = crate::progress::hidden(launch)?;
         let refusal = watch.end().map(Error::from);
         let (mut workspaces, mut failures) = (Vec::new(), Vec::new());
         for covered in &self.covered {

@@ -104,7 +104,7 @@ fn try_at(
         .env("PWD", &dir)
         .stdin(Stdio::null())
         .stdout(std::io::stderr());
-    let passes = match command.status() {
+    let passes = match crate::progress::hidden(|| command.status()) {
         Ok(status) => Some(status.success()).filter(|_| status.code() != Some(CANNOT_TEST)),
         Err(_) if !dir.exists() || program.as_encoded_bytes().contains(&b'/') => Some(false),
         Err(err) => return Err(err).context(format_args!("cannot run {}", escape(&program))),

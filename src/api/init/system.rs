@@ -25,10 +25,11 @@ fn service(words: &[&str], dir: &Path) -> Result<Value> {
         let (own, words, dir) = (sys::quoted(&own), words.join(" "), sys::quoted(dir));
         format!("as root, run: {own} service {words} {dir}")
     };
-    let output = command.output().map_err(|err| UseError::SudoFailed {
-        cause: format!("cannot run sudo: {}", describe(&err)),
-        hint: by_hand(),
-    })?;
+    let output =
+        crate::progress::hidden(|| command.output()).map_err(|err| UseError::SudoFailed {
+            cause: format!("cannot run sudo: {}", describe(&err)),
+            hint: by_hand(),
+        })?;
     let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
     if output.status.success() {
         return Ok(answer);
