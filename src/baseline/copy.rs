@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use super::cut::{CopySource, READING};
+use super::cut::{CopySource, READING, bytes_in};
 use super::pass::Pass;
 use super::reuse::{LARGE, Reuse};
 use crate::error::{Context, Result};
@@ -22,12 +22,6 @@ const TRIES: usize = 3;
 
 /// An unnamed file with some ranges of a live one, the live one's attributes afterwards, and those ranges.
 type RoughCopy = (File, Meta, Vec<Range<u64>>);
-
-/// About how much of the disk these ranges of a file take.
-fn bytes_in(meta: &Meta, ranges: &[Range<u64>]) -> i64 {
-    let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
-    bytes.min(meta.blocks * 512) as i64
-}
 
 impl Pass<'_, '_> {
     /// Whether the workspace's owner, who can read the baseline, could not read this.

@@ -5,12 +5,18 @@ use std::ops::Range;
 
 use crate::error::{Context, Result};
 use crate::store::{Piece, Store};
-use crate::sys;
+use crate::sys::{self, Meta};
 use crate::tree::{Contents, Doubt, OrDoubt};
 
 /// This much is cut into blobs at a time, under the archive's lock. It is twice the longest blob.
 const WINDOW: u64 = 2 << 20;
 pub const READING: &str = "cannot read a file for the baseline";
+
+/// About how much of the disk these ranges of a file take.
+pub fn bytes_in(meta: &Meta, ranges: &[Range<u64>]) -> i64 {
+    let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+    bytes.min(meta.blocks * 512) as i64
+}
 
 /// Where the bytes of a version come from.
 pub enum CopySource<'a> {

@@ -1,6 +1,6 @@
 //! Makes one body of a copy that has layers, so that history can have it.
 
-use super::cut::CopySource;
+use super::cut::{CopySource, bytes_in};
 use super::reuse::uncovered_by_layers;
 use crate::error::Result;
 use crate::history::History;
@@ -16,8 +16,7 @@ pub fn flatten(store: &Store, history: &History, item: &Item) -> Result<Body> {
         _ => Vec::new(),
     };
     let ranges = uncovered(&pieces, size);
-    let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
-    if bytes.min(item.meta.blocks * 512) as i64 > store.spare().1 {
+    if bytes_in(&item.meta, &ranges) > store.spare().1 {
         return Ok(Body::Lost(Loss::NoRoom));
     }
     let cut = || -> OrDoubt<Body> {

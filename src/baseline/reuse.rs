@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::history::History;
 use crate::store::baseline::{Holds, Item, Stack};
 use crate::store::{Body, Op, Piece, Saved, Store, uncovered};
-use crate::tree::{Node, join};
+use crate::tree::{Node, joined};
 
 /// From this size on, a file gets layers, and is reflinked if the disk can.
 pub const LARGE: u64 = 1 << 20;
@@ -21,14 +21,6 @@ pub enum Reuse {
     /// These pieces still hold, and the rest is cut again.
     Pieces(Body),
     Nothing,
-}
-
-/// In order, and joined where they touch.
-fn joined(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
-    ranges.sort_by_key(|range| range.start);
-    let mut all = Vec::new();
-    ranges.into_iter().for_each(|range| join(&mut all, range));
-    all
 }
 
 /// The ranges that records have changed since `old`. `None` if they do not lead from it to `node`.

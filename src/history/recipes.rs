@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::store::{Change, Loss, Op, Seq};
 use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Meta, Timestamp};
-use crate::tree::{Doubt, Mismatch, Node, OrDoubt, Recipe, RecipeBuilder, join, mismatch_by};
+use crate::tree::{Doubt, Mismatch, Node, OrDoubt, Recipe, RecipeBuilder, joined, mismatch_by};
 
 impl History {
     /// `likely` is where the file may still live.
@@ -144,10 +144,7 @@ impl History {
         })?;
         // Appends save nothing.
         ranges.push(shortest..u64::MAX);
-        ranges.sort_by_key(|range| range.start);
-        ranges
-            .into_iter()
-            .for_each(|range| join(&mut between.written, range));
+        between.written = joined(ranges);
         Ok((is_whole && ctime == late.meta.ctime).then_some(between))
     }
 

@@ -235,7 +235,11 @@ impl History {
                     .is_some_and(|it| !matches!(it.op, Op::Blind(_)))
             });
             while let Some(entry) = entries.pop() {
-                all.extend(self.linked_writes(held, entry.seq, before)?);
+                // A new link would have left a record here.
+                let has_one_name = |it: &Change| it.op == Op::Data && !it.meta.has_other_names();
+                if !entry.change().is_some_and(has_one_name) {
+                    all.extend(self.linked_writes(held, entry.seq, before)?);
+                }
                 held = entry.node_before().map(|node| node.meta);
                 let from = self.came_from(&entry, entries.last())?;
                 let is_link =

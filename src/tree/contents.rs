@@ -224,8 +224,16 @@ fn windows(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         .map(move |start| start..(start + WINDOW).min(range.end))
 }
 
+/// In order, and joined where they touch.
+pub fn joined(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut all = Vec::new();
+    ranges.into_iter().for_each(|range| join(&mut all, range));
+    all
+}
+
 /// Adds a range that starts after all the others do.
-pub fn join(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
+fn join(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
     match ranges.last_mut() {
         _ if next.is_empty() => {}
         Some(last) if last.end >= next.start => last.end = last.end.max(next.end),

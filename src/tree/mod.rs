@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::store::Instant;
 use crate::sys::{Kind, RelPath};
 
-pub use contents::{Contents, OpenFile, Storage, join};
+pub use contents::{Contents, OpenFile, Storage, joined};
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split, failure};
 pub use files::{LiveFiles, OnDisk};
 pub use node::{Extras, NOW, Node, Stay, Trail};
