@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::error::no_such;
 use super::{Logs, Steps};
 use crate::error::Result;
-use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId};
+use crate::store::{
+    Change, InSession, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId,
+};
 use crate::sys::{Ino, RelPath};
 
 /// A path that a step changed, with the instants before and after it did.
@@ -88,6 +90,21 @@ impl<'a> Steps<'a> {
         let logs = Logs::new(self.history);
         spans.retain(|span| id == WorkId::Step(span.step.id) || !logs.is_output(span));
         Ok(spans)
+    }
+
+    /// Whether some of the work that an id names lies before the start of history.
+    pub fn has_expired_part(self, id: WorkId) -> bool {
+        let expired = &self.history.base.expired;
+        let has = |is_part: &dyn Fn(InSession) -> bool| {
+            expired.iter().filter_map(|it| it.session).any(is_part)
+        };
+        match id {
+            WorkId::Step(step) | WorkId::Steps(step, _) => expired.iter().any(|it| it.id == step),
+            WorkId::Prompt(prompt) | WorkId::Prompts(prompt, _) => {
+                has(&|it| it.prompt == Some(prompt))
+            }
+            WorkId::Session(session) => has(&|it| it.id == session),
+        }
     }
 
     /// The sessions whose commands have changed `path` before `before`.

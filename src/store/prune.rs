@@ -1,14 +1,14 @@
 //! Decides which entries a collection drops, and leaves a trace wherever history becomes blind.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::entry::Sink;
 use super::policy::PathTest;
 use super::thin::Thinner;
 use super::{
-    Base, Blind, Change, Class, Conversation, Entry, EntryKind, Event, Exemption, Index, Instant,
-    Op, Seq, SessionId, StepId,
+    Base, Blind, Change, Class, Conversation, Entry, EntryKind, Event, Exemption, ExpiredStep,
+    InSession, Index, Instant, Op, PromptId, Seq, SessionId, Step, StepId,
 };
 use crate::error::Result;
 use crate::sys::clock::FILE_CLOCK_LAG;
@@ -48,9 +48,47 @@ struct Needs {
     /// The first entry of each step, whether it expires or not.
     first: HashMap<StepId, Seq>,
     kept_paths: bool,
+    /// The steps that lose changes to the new start, each with the time of the last.
+    cut: BTreeMap<StepId, Timestamp>,
+    /// Each session's latest prompt, which may still be at work.
+    last_prompts: HashMap<SessionId, PromptId>,
 }
 
 impl Needs {
+    /// Whether a step of the prompt stays.
+    fn has_steps(&self, index: &Index, prompt: PromptId) -> Result<bool> {
+        let steps = index.steps_of_prompt(prompt)?;
+        Ok(steps.iter().any(|step| self.steps.contains(step)))
+    }
+
+    /// Of the steps that have lost changes, `earlier` or now, those that tell of work that stays or
+    /// may go on. A session that has been idle since `ended` is over.
+    fn expired_steps(
+        &self,
+        index: &Index,
+        mut all: Vec<ExpiredStep>,
+        ended: Timestamp,
+    ) -> Result<Vec<ExpiredStep>> {
+        for (&id, &time) in &self.cut {
+            let step = index.step(id)?.map(|span| span.step);
+            let step = step.filter(|step| step.log.is_none());
+            all.extend(step.map(|Step { session, .. }| ExpiredStep { id, session, time }));
+        }
+        let (mut kept, mut sessions, mut prompts) = (Vec::new(), HashSet::new(), HashSet::new());
+        for step in all.into_iter().rev() {
+            let mut tells = self.steps.contains(&step.id);
+            if let Some(InSession { id, prompt, .. }) = step.session {
+                tells |= sessions.insert(id) && (self.sessions.contains(&id) || step.time > ended);
+                if let Some(prompt) = prompt.filter(|&prompt| prompts.insert(prompt)) {
+                    tells |= self.has_steps(index, prompt)?;
+                }
+            }
+            kept.extend(tells.then_some(step));
+        }
+        kept.reverse();
+        Ok(kept)
+    }
+
     /// Whether a change in a regenerable tree destroyed something that its step had not made.
     fn is_loss(&self, change: &Change) -> bool {
         let is_own = |began: &Timestamp| change.meta.btime >= began.plus(-FILE_CLOCK_LAG);
@@ -90,6 +128,8 @@ impl Prune<'_> {
         let opened = capture.filter(|entry| entry.event == Event::Opened);
         let opened = opened.map_or(Seq::END, |entry| entry.seq);
         let may_be_alive = |entry: &Entry| entry.seq > opened && entry.time > recent;
+        let ended = recent.minus(LONGEST_RUN);
+        base.expired = needs.expired_steps(index, base.expired, ended)?;
 
         let thinned_up_to = base.thinned.last().map_or(Seq(0), |(_, end)| end.seq);
         let mut thinner = Thinner::new(index, thinned_up_to, self.cutoffs.thin_up_to)?;
@@ -116,17 +156,17 @@ impl Prune<'_> {
             {
                 text.clear();
             }
-            let has_steps = |id| -> Result<bool> {
-                let steps = index.steps_of_prompt(id)?;
-                Ok(steps.iter().any(|step| needs.steps.contains(step)))
+            let has_work = |session, prompt| -> Result<bool> {
+                let may_go_on = needs.last_prompts.get(&session) == Some(&prompt);
+                Ok((may_go_on && entry.time > ended) || needs.has_steps(index, prompt)?)
             };
             let is_old = entry.seq <= base.keep_start.seq;
             let survives = match &entry.event {
                 // History may start between a prompt and its work, which can then still be retried.
-                Event::Prompt { id, .. } if is_old && has_steps(*id)? => true,
+                Event::Prompt { id, session, .. } if is_old && has_work(*session, *id)? => true,
                 Event::Conversation(record) if is_old => match &**record {
-                    Conversation::Turn(turn) => has_steps(turn.prompt)?,
-                    Conversation::Retried { .. } => entry.time > recent.minus(LONGEST_RUN),
+                    Conversation::Turn(turn) => has_work(turn.session, turn.prompt)?,
+                    Conversation::Retried { .. } => entry.time > ended,
                 },
                 Event::Session { id, .. } if needs.sessions.contains(id) => true,
                 Event::Step(step) => {
@@ -138,7 +178,7 @@ impl Prune<'_> {
                     needs.processes.contains(&entry.seq) || may_be_alive(&entry)
                 }
                 Event::Fork(_, event) if **event != super::ForkEvent::Read => true,
-                Event::Run(_) | Event::Origin { .. } => entry.time > recent.minus(LONGEST_RUN),
+                Event::Run(_) | Event::Origin { .. } => entry.time > ended,
                 Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
                 Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => {
                     entry.seq > base.start.seq
@@ -161,6 +201,13 @@ impl Prune<'_> {
     }
 
     fn note(&self, entry: &Entry, needs: &mut Needs) {
+        match entry.event {
+            Event::Prompt { id, session, .. } => _ = needs.last_prompts.insert(session, id),
+            Event::Change(_) | Event::Outside(_) if entry.seq <= self.cutoffs.start.seq => {
+                (needs.cut).extend(entry.event.step().map(|step| (step, entry.time)));
+            }
+            _ => {}
+        }
         if !self.is_in_range(entry) {
             return;
         }

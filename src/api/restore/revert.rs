@@ -594,7 +594,8 @@ fn add_what_lies_beyond(
         (prepared.job.reversal.except).extend(reversal::paths_of(history, &staying));
     }
     if is_whole && !options.is_roll_back {
-        Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;
+        let asked = Asked::of_steps(view, &subject.selection, spans)?;
+        (asked.named_as(options.steps.names())).name_uncovered(&mut prepared.report)?;
     }
     let is_blocked = matches!(
         prepared.report.purpose,

@@ -9,14 +9,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::report::{OutsideReport, RestoreReport};
-use crate::api::report::{PathName, Unrestored};
+use crate::api::report::{PathName, Unrestored, WorkName};
 use crate::api::workspace::{Scope, View, Workspace};
 use crate::changes;
 use crate::error::Result;
 use crate::history::{History, Selection};
 use crate::location::paths_in;
 use crate::policy::Action;
-use crate::store::{EntryKind, Event, Instant, StepKind, StepSpan, USER, UncoveredBy};
+use crate::store::{EntryKind, Event, Instant, StepKind, StepSpan, USER, UncoveredBy, WorkId};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{RelPath, Timestamp};
 
@@ -26,6 +26,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 const SKIPPED: &str = "a `skip` rule covers it, so it was not saved";
 const EXPIRED: &str = "it is regenerable, and its history has expired";
+const BEGAN_EARLIER: &str =
+    "this work began before the start of history, and what it did until then stays";
 const MOUNTED: &str = "another file system is mounted there, so its changes were not saved";
 const WORKSPACE: &str = "it lies in another workspace; take it back there";
 const REPOSITORY: &str =
@@ -41,6 +43,8 @@ pub struct Asked<'a> {
     roots: Vec<RelPath>,
     /// The oldest first.
     steps: Vec<StepSpan>,
+    /// What the user has called them.
+    names: &'a [WorkName],
     /// For a rewind: all that has happened to the selection since then goes back, whoever did it.
     rewinds_to: Option<Instant>,
     /// No mark that counts is older.
@@ -81,9 +85,14 @@ impl<'a> Asked<'a> {
             selection,
             roots: selection.roots(since.seq),
             steps,
+            names: &[],
             rewinds_to: None,
             since,
         })
+    }
+
+    pub fn named_as(self, names: &'a [WorkName]) -> Self {
+        Self { names, ..self }
     }
 
     /// Has the steps that were under way at the instant count in whole, as one that deleted a directory does.
@@ -127,6 +136,12 @@ impl<'a> Asked<'a> {
         let unrestored = |path: RelPath| Unrestored::new(name(&path), left[&path]);
         let outermost = RelPath::outermost(left.keys());
         report.uncovered = outermost.into_iter().map(unrestored).collect();
+        let steps = self.steps.iter().map(|span| WorkId::Step(span.step.id));
+        let mut work = self.names.iter().map(|name| name.0).chain(steps);
+        if self.rewinds_to.is_none() && work.any(|id| self.history.steps().has_expired_part(id)) {
+            let top = self.scope.name(self.scope.top());
+            report.uncovered.push(Unrestored::new(top, BEGAN_EARLIER));
+        }
         Ok(())
     }
 

@@ -24,8 +24,8 @@ pub use fork::{ForkEvent, ForkId, ForkMerge, ForkStart};
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use review::{Reversal, Review};
 pub use step::{
-    Cause, Caused, Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER,
-    Uncovered, UncoveredBy,
+    Cause, Caused, ExpiredStep, Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN,
+    USER, Uncovered, UncoveredBy,
 };
 pub use unknown::AnyEvent;
 
@@ -410,6 +410,9 @@ pub struct Base {
     /// The days in use up to when the ledger was written, those of dropped entries too.
     #[cbor(n(6), default)]
     pub days: Vec<super::days::DayInUse>,
+    /// Steps that have lost changes to the start. They tell of work of which only the later part is left.
+    #[cbor(n(7), default)]
+    pub expired: Vec<ExpiredStep>,
 }
 
 impl Base {

@@ -58,6 +58,18 @@ impl Step {
     }
 }
 
+/// A step with changes from before the start of history.
+#[derive(Debug, Clone, Copy, PartialEq, Encode, Decode)]
+pub struct ExpiredStep {
+    #[n(0)]
+    pub id: StepId,
+    #[n(1)]
+    pub session: Option<InSession>,
+    /// That of the last such change.
+    #[n(2)]
+    pub time: Timestamp,
+}
+
 /// A step's place in an agent's work.
 #[derive(Debug, Clone, Copy, PartialEq, Encode, Decode)]
 pub struct InSession {
