@@ -110,12 +110,12 @@ impl<'a> Walk<'a> {
                 self.note(path, doubt);
                 trees[0].differing_names(before, (trees[1], after))
             }
-            [Some(before), None] => trees[0].names(before),
-            [None, Some(after)] => {
-                let doubt = trees[1].listing_doubt(after)?;
+            [Some(dir), None] | [None, Some(dir)] => {
+                let tree = trees[usize::from(dirs[0].is_none())];
+                let doubt = tree.listing_doubt(dir)?;
                 let doubt = doubt.filter(|doubt| matches!(doubt, Doubt::Entries(_)));
                 self.note(path, doubt);
-                trees[1].names(after)
+                tree.names(dir)
             }
             [None, None] => return Ok(()),
         };

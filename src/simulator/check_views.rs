@@ -8,7 +8,7 @@ use super::fault::{Checked, promise};
 use super::machine::{AGENTS, RUN_AGENT, run_tag};
 use super::record::{Cause, Doubtful, Event, Record};
 use super::scenario::{Actor, Earlier, SKIPPED};
-use super::snapshot::{Snapshot, overlap, within};
+use super::snapshot::{Snapshot, overlap, parent, within};
 
 /// What a list of changes should say.
 struct Difference<'a> {
@@ -58,6 +58,17 @@ impl<'a> Difference<'a> {
             "renamed" => new.is_some() && from.as_ref().is_some_and(|from| self.before.has(from)),
             _ => self.doubtful.covers(if path == "." { "" } else { path }),
         }
+    }
+
+    /// Whether a file has left a directory that came unseen, as the list says of a directory above.
+    fn left_unknown_dir(&self, change: &Change, changes: &[Change]) -> bool {
+        let old = change.from.as_ref().unwrap_or(&change.path);
+        let covers =
+            |it: &Change| it.change == "unknown" && (it.path == "." || within(old, &it.path));
+        matches!(&*change.change, "renamed" | "deleted")
+            && !self.before.is_dir(parent(old))
+            && self.doubtful.covers(old)
+            && changes.iter().any(covers)
     }
 
     fn is_listed(&self, path: &str, changes: &[Change]) -> bool {
@@ -128,7 +139,7 @@ impl<'a> Difference<'a> {
     fn check(&self, view: &str, changes: &[Change]) -> Checked {
         for change in changes {
             promise!(
-                self.is_true(change),
+                self.is_true(change) || self.left_unknown_dir(change, changes),
                 "a view lists only what changed",
                 "{view} has {change:?} in {changes:?}"
             );

@@ -223,8 +223,8 @@ impl Expected {
         let touched = owned(own().flat_map(Event::touched));
         let related = record.related(touched.clone(), first);
         let others = (first..record.events.len()).filter(|at| !events.contains(at));
-        let mut later = others.flat_map(|at| record.events[at].touched());
-        let is_contested = later.any(|path| related.iter().any(|own| overlap(path, own)));
+        let later = Vec::from_iter(others.flat_map(|at| record.events[at].touched()));
+        let is_contested = (later.iter()).any(|path| related.iter().any(|own| overlap(path, own)));
         let is_split = related.iter().any(|path| is_meant(path) == Share::Own)
             && related.iter().any(|path| is_meant(path) == Share::Foreign);
         if is_contested || is_split {
@@ -256,7 +256,13 @@ impl Expected {
                 names.any(|name| repository(now, name) != repository(now, path))
             })
         };
-        expected.may_conflict = events.len() > 1 && touched.iter().any(|path| is_shared(path));
+        // A git directory goes back whole, or not at all.
+        let shares_git = |own: &String| {
+            let git_of = |path| ancestors(path).find(|dir: &&str| dir.ends_with("/.git"));
+            git_of(own).is_some_and(|git| later.iter().any(|path| within(path, git)))
+        };
+        expected.may_conflict = touched.iter().any(shares_git)
+            || (events.len() > 1 && touched.iter().any(|path| is_shared(path)));
         for path in &touched {
             match is_meant(path) {
                 Share::Own if is_shared(path) => _ = expected.free.insert(path.clone()),

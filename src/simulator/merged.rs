@@ -152,14 +152,15 @@ impl MergedPrompt {
         let has = |tree: &Snapshot, side: usize| {
             (self.files.iter()).all(|(path, texts)| tree.text(path) == texts[side].as_deref())
         };
-        let is_plain = self.began_alike && has(before, 1);
+        let [old, new] = [before, after].map(|tree| lines(tree, is_in_main));
+        // A file that the prompt removed may only have another name here.
+        let is_plain = self.began_alike && has(before, 1) && old.is_disjoint(&self.removed);
         let is_sure = record.doubtful(self.began).is_empty() && !record.is_short_of_room;
         promise!(
             !(is_plain && is_sure) || (is_done && has(after, 0)),
             "work that was merged comes out of the main checkout",
             "{said}"
         );
-        let [old, new] = [before, after].map(|tree| lines(tree, is_in_main));
         // With nothing of it here, it may be taken back in the worktree.
         if changed
             .iter()

@@ -603,3 +603,42 @@ fn blame_follows_hard_links_and_not_a_later_copy() {
         keeps_promises(PLAIN, &Vec::from_iter(edits.iter().map(|&it| Do(User, it))));
     }
 }
+
+#[test]
+fn a_merged_rename_that_was_undone_is_a_rename_again() {
+    let ops = [
+        Fork(0),
+        Do(User, Write("try/c", 23)),
+        Merge(Stop, false),
+        Do(User, Move("try/c", "try/src/doc")),
+        Merge(Stop, true),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn work_that_history_starts_in_the_middle_of_is_not_said_to_be_taken_back() {
+    for request in [Revert(SessionOf(2), Stop), Revert(PromptOf(2), Stop)] {
+        let ops = [
+            Prompt(0),
+            Do(Agent(0), Line("app/src/a", 2, 11)),
+            Do(Agent(0), Line("app/src/b", 2, 12)),
+            GcBefore(2),
+            Gc,
+            Restore("", request, Nothing),
+        ];
+        keeps_promises(PLAIN, &ops);
+    }
+}
+
+#[test]
+fn a_diff_doubts_the_names_of_a_directory_that_was_removed_after_a_gap() {
+    let ops = [
+        Crash,
+        Do(User, Remove("app/src/a")),
+        Mount,
+        Do(User, Remove("app/src")),
+        Look(0),
+    ];
+    keeps_promises(PLAIN, &ops);
+}

@@ -64,22 +64,25 @@ fn has_change<'a>([before, after]: &[Version<'a>; 2], now: &Version<'a>) -> OrDo
 }
 
 /// Whether the later `restores` have left the change that `path` had when a merge `ended`.
+/// It may have moved, but not back to another of that merge's `paths`.
 fn stays_at<'a>(
     history: &'a History,
     (path, ended): (&RelPath, Instant),
     before: Version<'a>,
-    restores: &Restores,
+    (restores, paths): (&Restores, &BTreeSet<&RelPath>),
 ) -> OrDoubt<bool> {
     let change = [before, version(history, path, ended)?];
     let mut stays = true;
     for (span, [before, after]) in restores {
-        let path = match change[1] {
-            Some(_) => (history.renames()).whereabouts_at(path, ended.seq, before.seq)?,
-            None => path.clone(),
+        let place = |at: &Instant| match change[1] {
+            Some(_) => (history.renames()).whereabouts_at(path, ended.seq, at.seq),
+            None => Ok(path.clone()),
         };
+        let (from, to) = (place(before)?, place(after)?);
+        let is_moved_back = to != *path && paths.contains(&to);
         let (old, new) = (
-            version(history, &path, *before)?,
-            version(history, &path, *after)?,
+            version(history, &from, *before)?,
+            version(history, if is_moved_back { &from } else { &to }, *after)?,
         );
         if is_same(&old, &new)? {
             continue;
@@ -131,10 +134,10 @@ fn remains_of_step(history: &History, step: StepId) -> Result<Remains> {
         });
     let is_undone = last_words.next() == Some(false);
     let (began, ended) = history.steps().bounds(&merge)?;
-    for path in paths {
+    for &path in &paths {
         let check = || {
             let before = version(history, path, began)?;
-            stays_at(history, (path, ended), before, &restores)
+            stays_at(history, (path, ended), before, (&restores, &paths))
         };
         let stays = !is_undone && (restores.is_empty() || check().split()? == Ok(true));
         remains.files.push((path.clone(), stays));
@@ -162,11 +165,12 @@ fn remains_of_settling(
     let changes = changes::by_every_name(theirs, [merge.from, merge.upto], &selection)?;
     let paths = changes.iter().flat_map(PathChange::paths);
     let paths = Vec::from_iter(paths.filter_map(|it| Some((it.rebased(their_top, top)?, it))));
-    let restores = restores(history, paths.iter().map(|it| &it.0), at.seq)?;
+    let ours = BTreeSet::from_iter(paths.iter().map(|it| &it.0));
+    let restores = restores(history, ours.iter().copied(), at.seq)?;
     for (path, their_path) in paths.iter().filter(|_| !restores.is_empty()) {
         let check = || {
             let before = version(theirs, their_path, merge.from)?;
-            stays_at(history, (path, at), before, &restores)
+            stays_at(history, (path, at), before, (&restores, &ours))
         };
         remains.is_taken_back |= check().split()? == Ok(false);
     }
