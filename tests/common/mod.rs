@@ -12,6 +12,7 @@ mod tree;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -374,12 +375,18 @@ impl Workspace {
 
     /// A command in the workspace, with a clean environment.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
         let path = format!(
             "{}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
             self.scratch.display()
         );
+        // To search another PATH than its own, `Command` forks, which is slow in so large a process.
+        let own = self.env.iter().rfind(|(name, _)| name == "PATH");
+        let (program, dirs) = (program.as_ref(), own.map_or(&path, |(_, dirs)| dirs));
+        let mut files = std::env::split_paths(dirs).map(|dir| dir.join(program));
+        let found = files.find(|file| file.is_file());
+        let mut command = Command::new(found.as_deref().map_or(program, Path::as_os_str));
         command
+            .arg0(program)
             .env_clear()
             .env("PATH", path)
             .env("HOME", &self.home)
