@@ -29,7 +29,28 @@ pub fn net(history: &History, mut steps: Vec<Vec<PathChange>>) -> Result<Vec<Pat
     }
     let mut net: Vec<PathChange> = net.into_iter().flatten().collect();
     net.sort_by(|one, other| one.path.cmp(&other.path));
-    Ok(net)
+    join_replacements(history, net)
+}
+
+/// A file that was deleted and one that came to its name later, by way of another, are one change.
+fn join_replacements(history: &History, sorted: Vec<PathChange>) -> Result<Vec<PathChange>> {
+    let replaces = |new: &PathChange, old: &PathChange| {
+        (old.difference == Difference::Deleted && new.difference == Difference::Added)
+            && (&old.path, old.is_dir()) == (&new.path, new.is_dir())
+            && (old.before.as_ref().zip(new.after.as_ref()))
+                .is_some_and(|(old, new)| old.at < new.at)
+    };
+    let mut joined: Vec<PathChange> = Vec::with_capacity(sorted.len());
+    for change in sorted {
+        match joined.pop_if(|last| replaces(last, &change) || replaces(&change, last)) {
+            Some(last) => {
+                let (before, after) = (last.before.or(change.before), last.after.or(change.after));
+                joined.extend(change_between(history, before, after)?);
+            }
+            None => joined.push(change),
+        }
+    }
+    Ok(joined)
 }
 
 fn leads_to(history: &History, earlier: &PathChange, later: &PathChange) -> bool {

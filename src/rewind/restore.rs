@@ -108,11 +108,11 @@ impl Restore<'_> {
             }
             let lacks_only_attributes =
                 *verb != Verb::Attributes && last.summary.get(path) == Some(&Verb::Attributes);
-            lacks_only_attributes
-                || !matches!(
-                    left.get(path),
-                    Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer)
-                )
+            let has_failed = match left.get(path) {
+                Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer) => true,
+                doubt => doubt.is_some() && applier.failed_last.contains(path),
+            };
+            lacks_only_attributes || !has_failed
         });
         let mut spared = last.spared;
         spared

@@ -36,7 +36,11 @@ pub fn check(record: &Record, root: &Path) -> Checked {
     };
     let changed = record.events.iter().rev().flat_map(Event::differences);
     for path in changed.filter(is_followed).take(FILES) {
-        let (blamed, lines) = (commands::blame(root, path)?, record.tree.lines(path));
+        let (blamed, lines) = match commands::blame(root, path) {
+            // Any ctime may then be from the gap.
+            Err(_) if record.has_gap && record.was_clock_set_back => continue,
+            blamed => (blamed?, record.tree.lines(path)),
+        };
         promise!(
             lines.eq(blamed.iter().map(|line| &line.text)),
             "blame gives the file as it is",
@@ -47,7 +51,7 @@ pub fn check(record: &Record, root: &Path) -> Checked {
                 continue;
             };
             promise!(
-                line.step == event.step && line.prompt.as_deref() == event.prompt(),
+                line.step == event.step && record.is_prompt_of(event, line.prompt.as_deref()),
                 "blame names the step and the prompt that wrote a line",
                 "{path}: operation {} wrote {line:?}",
                 event.op

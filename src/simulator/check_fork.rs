@@ -71,11 +71,14 @@ fn differing<'a>(one: &'a Files, other: &'a Files) -> BTreeSet<&'a String> {
 fn lines(files: &Files) -> HashMap<String, Vec<&String>> {
     let mut found = HashMap::<_, Vec<_>>::new();
     for (path, version) in files.iter().filter(|(_, it)| it.is_file()) {
-        for line in String::from_utf8_lossy(&version.bytes).split(['\n', '\0']) {
-            found.entry(line.to_owned()).or_default().push(path);
+        let data = version.data.iter();
+        let parts = data.map(|range| &version.bytes[range.start as usize..range.end as usize]);
+        let lines = parts.flat_map(|part| part.split(|byte| b"\n\0".contains(byte)));
+        for line in lines.filter(|line| line.contains(&b'.')) {
+            let line = String::from_utf8_lossy(line).into_owned();
+            found.entry(line).or_default().push(path);
         }
     }
-    found.retain(|line, _| line.contains('.'));
     found
 }
 
@@ -303,7 +306,7 @@ impl Attempt {
             "merging again brings only what is new",
             "{report}, then {again}"
         );
-        if report.step.is_some() || !report.conflicts.is_empty() {
+        if report.step.is_some() || !report.conflicts.is_empty() || !report.kept_logs.is_empty() {
             *self = Self::at(&read_tree(machine, &after));
         }
         Ok(())

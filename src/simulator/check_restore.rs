@@ -174,9 +174,13 @@ impl Outcome<'_> {
             let is_doubted = after.has(path)
                 && self.doubtful.covers(path)
                 && left(self.preview).any(|named| within(path, named));
+            // A directory that has moved keeps what newer work is in.
+            let holds_left = after.is_dir(path)
+                && (self.report.into_iter().flat_map(left)).any(|named| within(named, path));
             promise!(
                 expected.wanted.contains_key(path)
                     || is_doubted
+                    || holds_left
                     || expected.free.contains(path)
                     || self.is_near_newer(path),
                 "a restore changes only what it was asked about",

@@ -60,15 +60,12 @@ impl<'a> Difference<'a> {
         }
     }
 
-    /// Whether a file has left a directory that came unseen, as the list says of a directory above.
-    fn left_unknown_dir(&self, change: &Change, changes: &[Change]) -> bool {
+    /// Whether a file has changed in a directory that came unseen, as the list says of a directory above.
+    fn is_in_unknown_dir(&self, change: &Change, changes: &[Change]) -> bool {
         let old = change.from.as_ref().unwrap_or(&change.path);
         let covers =
             |it: &Change| it.change == "unknown" && (it.path == "." || within(old, &it.path));
-        matches!(&*change.change, "renamed" | "deleted")
-            && !self.before.is_dir(parent(old))
-            && self.doubtful.covers(old)
-            && changes.iter().any(covers)
+        !self.before.is_dir(parent(old)) && self.doubtful.covers(old) && changes.iter().any(covers)
     }
 
     fn is_listed(&self, path: &str, changes: &[Change]) -> bool {
@@ -139,7 +136,7 @@ impl<'a> Difference<'a> {
     fn check(&self, view: &str, changes: &[Change]) -> Checked {
         for change in changes {
             promise!(
-                self.is_true(change) || self.left_unknown_dir(change, changes),
+                self.is_true(change) || self.is_in_unknown_dir(change, changes),
                 "a view lists only what changed",
                 "{view} has {change:?} in {changes:?}"
             );
@@ -184,7 +181,7 @@ fn check_step(record: &Record, at: usize, steps: &[Logged]) -> Checked {
         _ => "user",
     };
     promise!(
-        step.actor == actor && step.prompt.as_deref() == event.prompt(),
+        step.actor == actor && record.is_prompt_of(event, step.prompt.as_deref()),
         "a step has its actor and its prompt",
         "{:?} became {step:?}",
         event.cause

@@ -261,11 +261,14 @@ impl Expected {
             let git_of = |path| ancestors(path).find(|dir: &&str| dir.ends_with("/.git"));
             git_of(own).is_some_and(|git| later.iter().any(|path| within(path, git)))
         };
-        expected.may_conflict = touched.iter().any(shares_git)
-            || (events.len() > 1 && touched.iter().any(|path| is_shared(path)));
+        let shared = Vec::from_iter(touched.iter().filter(|path| is_shared(path)));
+        expected.may_conflict =
+            touched.iter().any(shares_git) || (events.len() > 1 && !shared.is_empty());
         for path in &touched {
             match is_meant(path) {
-                Share::Own if is_shared(path) => _ = expected.free.insert(path.clone()),
+                Share::Own if shared.iter().any(|it| within(it, path)) => {
+                    _ = expected.free.insert(path.clone())
+                }
                 Share::Own => expected.want(path, &record.events[first].before),
                 Share::Common => _ = expected.free.insert(path.clone()),
                 Share::Foreign => {}
@@ -383,10 +386,9 @@ impl Expected {
         let mut expected = Self::of_events(record, &[at], is_meant);
         if is_undisturbed && related.iter().all(|path| is_meant(path) == Share::Own) {
             let is_single = |path: &&str| {
-                event
-                    .after
-                    .inode(path)
-                    .is_none_or(|inode| event.after.names_of(inode).count() == 1)
+                [&event.before, &event.after].iter().all(|tree| {
+                    (tree.inode(path)).is_none_or(|inode| tree.names_of(inode).count() == 1)
+                })
             };
             for path in event.differences().into_iter().filter(is_single) {
                 expected.want(path, &event.before);

@@ -83,6 +83,8 @@ pub struct MergedPrompt {
     worktree: &'static str,
     added: BTreeSet<String>,
     removed: BTreeSet<String>,
+    /// Those that it found in the files that it changed.
+    found: BTreeSet<String>,
     /// Each file that it changed, by its path in the main checkout, with its text before and after.
     files: Vec<(String, [Option<String>; 2])>,
     /// When it began, the main checkout had those files as the worktree did.
@@ -127,6 +129,7 @@ impl MergedPrompt {
             worktree,
             added: &after - &before,
             removed: &before - &after,
+            found: before,
             began_alike: files
                 .iter()
                 .all(|(path, [old, _])| trees[0].text(path) == old.as_deref()),
@@ -182,7 +185,7 @@ impl MergedPrompt {
         let (lost, gained) = (&old - &new, &new - &old);
         promise!(
             lost.is_subset(&self.added)
-                && gained.is_subset(&self.removed)
+                && gained.is_subset(&self.found)
                 && new.is_disjoint(&self.added),
             "a revert takes back its steps' lines, and no others",
             "lost {lost:?}, gained {gained:?}: {said}"

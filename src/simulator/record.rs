@@ -157,6 +157,14 @@ impl Record {
         (!self.was_clock_set_back || !is_unclear).then(|| time.exact())
     }
 
+    /// Whether these are the words of an event's prompt. Those from before the start of history may have gone.
+    pub fn is_prompt_of(&self, event: &Event, words: Option<&str>) -> bool {
+        let typed_at = |words: &str| words.rsplit('-').next()?.parse::<Earlier>().ok();
+        let has_expired =
+            (event.prompt().and_then(typed_at)).is_some_and(|op| op < self.expired_before);
+        words == event.prompt() || (words.is_none() && has_expired)
+    }
+
     pub fn events_since(&self, op: Earlier) -> &[Event] {
         &self.events[self.moments[op].events..]
     }

@@ -642,3 +642,98 @@ fn a_diff_doubts_the_names_of_a_directory_that_was_removed_after_a_gap() {
     ];
     keeps_promises(PLAIN, &ops);
 }
+
+#[test]
+fn a_file_that_is_replaced_by_way_of_another_name_is_one_change() {
+    let ops = [
+        Do(Agent(1), Remove("app/.env")),
+        Do(Agent(1), Write("app/doc", 23)),
+        Do(Agent(1), Move("app/doc", "app/.env")),
+        Look(0),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn a_deleted_link_comes_back_without_the_prompts_edit() {
+    for between in [Idle, Unmount] {
+        let ops = [
+            Do(User, Link("app/.env", "app/c")),
+            Prompt(0),
+            Do(Agent(0), Ends("app/.env", 12)),
+            between,
+            Mount,
+            Do(Agent(0), Remove("app/c")),
+            Restore("", Revert(PromptOf(2), Stop), Nothing),
+        ];
+        keeps_promises(PLAIN, &ops);
+    }
+}
+
+#[test]
+fn a_change_that_a_crash_cut_off_counts_although_its_file_moved_unseen() {
+    let ops = [
+        Do(User, Punch("app/src/b", 0)),
+        Crash,
+        Do(User, Move("app/src", "lib/c")),
+        Look(0),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn a_merged_rename_goes_back_although_its_old_name_was_used_again() {
+    let merge = [
+        CheckOut("wt/src/merged", "app/src/merged"),
+        CheckOut("wt/doc/moved", "app/doc/moved"),
+    ];
+    let ops = [
+        Do(User, AddWorktree("wt")),
+        Do(User, Write("app/src/merged", 9000)),
+        Do(User, CheckOut("app/src/merged", "wt/src/merged")),
+        Prompt(2),
+        Do(Agent(2), Move("wt/src/merged", "wt/doc/moved")),
+        Do(Agent(2), Append("wt/src/merged", 9002)),
+        DoBoth(User, merge[0], merge[1]),
+        RevertMerged(4),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn a_merge_sets_no_xattr_through_a_link_beyond_its_checkout() {
+    let ops = [
+        Do(User, Link("app/.env", "notes/c")),
+        Fork(1),
+        Do(User, Xattr("try/.env", 21)),
+        Merge(Stop, true),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn a_report_lists_no_file_whose_bytes_went_after_the_preview() {
+    let saved = AtTerminal(User, Save("app/a", 3, 21));
+    let ops = [
+        Do(User, Move("lib/a", "app/a")),
+        Unmount,
+        Restore("", RewindPath(Time(0), "lib/a"), saved),
+    ];
+    keeps_promises(PLAIN, &ops);
+}
+
+#[test]
+fn a_file_that_has_lost_its_other_name_can_go_back_to_two_versions() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/a", "notes/c")),
+            Prompt(0),
+            Do(Agent(0), Patch("notes/c", 1100000, 19)),
+            Do(Agent(0), Remove("notes")),
+            Do(Agent(0), Write("app/src/a", 24)),
+            Restore("", Retry(3, Ours), Nothing),
+            Look(0),
+        ],
+    );
+}

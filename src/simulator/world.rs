@@ -482,8 +482,12 @@ impl World {
         if last.differences().is_empty() {
             return Ok(());
         }
-        // A redo puts a step back in its old place, so `undo` would take an edit that came in between first.
-        let (dir, typed) = if *is_redo && self.record.events_since(last.op).len() > 1 {
+        // `undo` takes back the step and not its redo, which is the same only right after an undo from there.
+        let follows_undo = matches!(
+            &self.record.events[..],
+            [.., Event { cause: Cause::Restore { dir: there, undid: Some(_), .. }, .. }, _] if *there == dir
+        );
+        let (dir, typed) = if *is_redo && !follows_undo {
             (
                 "",
                 Typed::Revert {

@@ -99,9 +99,12 @@ pub fn settle(
         let now = look(place).filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
         let untouched =
             |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
-        let ctime = now
-            .filter(|now| own(now.ctime) || untouched(now))
-            .map_or(change.meta.ctime, |now| now.ctime);
+        let ctime = match now {
+            Some(now) if own(now.ctime) || untouched(&now) => now.ctime,
+            // It has gone unseen since, and no copy from before may pass for what the change left.
+            None if change.alters() => at.time.max(change.meta.ctime.plus(1)),
+            _ => change.meta.ctime,
+        };
         let dir_ctime = look(&change.path.parent()).map(|dir| dir.ctime);
         // The first entry of a move or a link leaves the ctime to the second.
         let last = changes.iter().rfind(|it| it.meta.ino == change.meta.ino);

@@ -312,7 +312,7 @@ impl Planner<'_> {
         &mut self,
         path: &RelPath,
         (model, recipe): (Meta, Recipe),
-        extras: impl FnOnce(&Self, Option<&Node>) -> OrDoubt<Extras>,
+        extras: impl Fn(&Self, Option<&Node>) -> OrDoubt<Extras>,
         have: Option<Node>,
         visit: Descent<'_>,
     ) -> OrDoubt<()> {
@@ -322,12 +322,13 @@ impl Planner<'_> {
         if let Some(file) = have.as_ref().filter(|have| have.is_file()) {
             let ranges = self.differences(&recipe, visit, file, usize::MAX)?;
             let patches = !ranges.is_empty() || size != file.meta.size;
-            let is_contested = file.meta.has_other_names()
-                && self.is_contested(file, Version::of_new(&model, &recipe));
-            if (!patches && file.meta.perm() == perm)
-                || !(is_contested || self.has_names_beyond(file)?)
-            {
-                let (meta, extras) = (edited(file.meta), extras(self, Some(file))?);
+            let is_contested =
+                self.is_linked(file) && self.is_contested(file, Version::of_new(&model, &recipe));
+            let (meta, extras) = (edited(file.meta), extras(self, Some(file))?);
+            let stays_the_same = !patches
+                && file.meta.perm() == perm
+                && extras.xattrs == self.sides.have.extras(file)?.xattrs;
+            if stays_the_same || !(is_contested || self.has_names_beyond(file)?) {
                 let mtime = if patches { fresh } else { Mtime::Leave };
                 let wanted = self.wanted(path, meta, extras, mtime, Some(file));
                 if patches {

@@ -30,7 +30,7 @@ impl Planner<'_> {
                     GivenBytes::AsTheyAre => Recipe::of_live(alike.ok_or(Doubt::Changing)?),
                     GivenBytes::SharedWith(to) => return self.link(path, to, have, visit),
                 };
-                self.file_of(path, (meta, recipe), |_, _| Ok(extras), have, visit)
+                self.file_of(path, (meta, recipe), |_, _| Ok(extras.clone()), have, visit)
             }
             (Kind::Dir, Some(dir)) => {
                 let (mode, extras) = (meta.mode, self.sides.have.extras(dir)?);

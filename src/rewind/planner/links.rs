@@ -111,6 +111,11 @@ impl Planner<'_> {
         Ok(names.find(is_covered).cloned())
     }
 
+    /// Whether the goal may want `live` under several names.
+    pub(super) fn is_linked(&self, live: &Node) -> bool {
+        live.meta.has_other_names() || self.found.linked.contains(&live.meta.ino)
+    }
+
     /// Notes that `live` is wanted as `version`. Returns whether it is also wanted as another, and so must not change.
     pub(super) fn is_contested(&mut self, live: &Node, version: Version) -> bool {
         let ino = live.meta.ino;
@@ -130,8 +135,11 @@ impl Planner<'_> {
         is_new_here: bool,
     ) -> OrDoubt<Reuse> {
         let (path, want) = (file.path, file.node);
-        let is_contested = (live.meta.has_other_names() || want.meta.has_other_names())
-            && self.is_contested(live, Version::of(want, &file.extras));
+        if want.meta.has_other_names() && !live.meta.has_other_names() {
+            self.found.linked.insert(live.meta.ino);
+        }
+        let is_contested =
+            self.is_linked(live) && self.is_contested(live, Version::of(want, &file.extras));
         if !is_contested && !live.meta.has_other_names() && self.covers(live) {
             return Ok(Reuse::Freely);
         }

@@ -71,6 +71,8 @@ struct Findings {
     parted: BTreeSet<RelPath>,
     /// The live inodes of which the goal wants one version under one name, and another under another.
     contested: HashSet<Ino>,
+    /// The live inodes with one name that are wanted as of a time when they had more.
+    linked: HashSet<Ino>,
 }
 
 /// How to make the targets of `goal`, in the tree that is there, what they are in the wanted ones.
@@ -110,6 +112,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
                 claims: HashMap::new(),
                 parted: known.parted.clone(),
                 contested: known.contested.clone(),
+                linked: known.linked.clone(),
             },
             may_move,
             plan: Plan::new(times),

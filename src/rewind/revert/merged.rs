@@ -5,7 +5,7 @@
 //! that it has got by itself since.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::arrival::{CommitOrigins, Updates};
 use super::later::LaterVersions;
@@ -47,6 +47,8 @@ struct MergedDraft<'a> {
     ignores: Ignores<'a>,
     /// The files whose renames have been taken back, by their old names.
     renamed: BTreeMap<RelPath, RelPath>,
+    /// The files that a step made anew, and that are to be as the checkout had them for that reason alone.
+    remade: BTreeSet<RelPath>,
     /// Each file as the checkout had it before the first of the steps.
     originals: BTreeMap<RelPath, FileVersion<'a>>,
     has_changed_since: bool,
@@ -176,6 +178,7 @@ impl<'a> MergedDraft<'a> {
             return Ok(());
         }
         let had = had_it.flatten();
+        let is_remade = sides[0].is_none() && had.is_some();
         let (base, theirs) = (sides[1].clone(), with_what_it_had(sides, had.as_ref())?);
         let theirs = with_own_part([theirs, base.clone()], &updates)?;
         self.originals.extend(had.map(|had| (key.clone(), had)));
@@ -192,12 +195,20 @@ impl<'a> MergedDraft<'a> {
             if file.place == history.renames().place_now(&change.path, then.seq)?
                 && !updates.has_own_name(&file.place)
             {
-                (file.place, file.is_changed) = (old_place, true);
+                (file.place, file.is_changed) = (old_place.clone(), true);
             }
             self.renamed.insert(old.clone(), key.clone());
         }
-        let sides = [base, file.version.clone(), theirs];
-        self.merge_file((step, then), &key, &sides)
+        let (is_moved_back, ours) = (file.place == old_place, file.version.clone());
+        if is_moved_back && key != old_place && self.remade.remove(&old_place) {
+            let remade = self.draft.files.get_mut(&old_place);
+            remade.into_iter().for_each(|file| file.version = None);
+        }
+        self.merge_file((step, then), &key, &[base, ours, theirs.clone()])?;
+        if is_remade && same_contents(self.draft.files[&key].version.as_ref(), theirs.as_ref())? {
+            self.remade.insert(key);
+        }
+        Ok(())
     }
 
     /// Takes the change from the last of the three versions to the first out of the draft's file `key`.
@@ -334,6 +345,7 @@ pub fn revert_merged<'a>(
         is_meant,
         origins,
         renamed: BTreeMap::new(),
+        remade: BTreeSet::new(),
         originals: BTreeMap::new(),
         has_changed_since: false,
     };
