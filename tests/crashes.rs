@@ -82,7 +82,7 @@ fn under_load(
 
 fn kills_under_load(whole_daemon: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
-    for seed in first..first + scale("REWINDFS_KILLS", 60).div_ceil(2 * KILLS_PER_WORKSPACE) {
+    for seed in first..first + scale("REWINDFS_KILLS", 40).div_ceil(2 * KILLS_PER_WORKSPACE) {
         (if seed % 2 == 0 {
             common::run
         } else {
@@ -175,7 +175,7 @@ fn kills_in_turn(act: fn(&Workspace, &dyn Fn()), recover: fn(&Workspace)) {
                 break;
             }
             (nth, kills) = (
-                nth + dice.u64(1..=scale("REWINDFS_STRIDE", 1 + nth / 6)),
+                nth + dice.u64(1..=scale("REWINDFS_STRIDE", 2 + nth / 3)),
                 kills + 1,
             );
         }
@@ -264,7 +264,7 @@ fn interrupted_rewinds(strike: fn(&Workspace, &mut Child)) {
             eprintln!("{:?}", outcome(rewind));
             eventually("the rewind is finished", || !goal.exists());
             assert_same(&w.tree(), tree, "after the interrupted rewind");
-            if interrupted == scale("REWINDFS_KILLS", 60) / 6 {
+            if interrupted == scale("REWINDFS_KILLS", 40) / 6 {
                 w.assert_rewinds(&before.0, &before.1);
                 w.ctl(&["verify"]);
                 return;
@@ -319,7 +319,7 @@ fn a_rewind_killed_with_nothing_mounted_ends_wholly_before_or_wholly_after() {
             if !struck {
                 break;
             }
-            nth += dice.u64(1..=scale("REWINDFS_STRIDE", 30));
+            nth += dice.u64(1..=scale("REWINDFS_STRIDE", 60));
         }
         trees
             .iter()

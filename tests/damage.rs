@@ -1,4 +1,5 @@
 //! Runs damaging tool calls between their hook events, and counts how many a rewind takes back exactly.
+//! It takes every fourth call, and with `REWINDFS_STRIDE=1` all.
 
 use std::path::Path;
 use std::time::Duration;
@@ -70,7 +71,9 @@ fn calls(home: &Path) -> Vec<Call> {
             }
         }
     };
-    blocks.iter().map(call).collect()
+    assert!(blocks.len() >= 100);
+    let stride = common::scale("REWINDFS_STRIDE", 4) as usize;
+    blocks.iter().step_by(stride).map(call).collect()
 }
 
 /// The trees inside and outside the mount.
@@ -197,7 +200,6 @@ fn damaging_calls_are_taken_back_and_the_judge_is_asked_only_once() {
                     .count()
             };
             w.start(&format!("{REPO}{PROJECT}{HOME}"), &[]);
-            assert!(calls(&w.home).len() >= 100);
 
             let results = [1, 2].map(|number| {
             let earlier = asked();

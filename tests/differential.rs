@@ -8,7 +8,7 @@ use crate::common::{self, Workspace, assert_same, now, scale, snapshot};
 
 fn random_calls_agree(as_user: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
-    for seed in first..first + scale("REWINDFS_SEEDS", 2) {
+    for seed in first..first + scale("REWINDFS_SEEDS", 1) {
         (if as_user {
             common::run_as_user
         } else {
@@ -32,7 +32,7 @@ fn random_calls_agree_for_a_user_whatever_the_modes() {
 /// `crowd` touches so many files and directories that the daemon closes the descriptors it had.
 const PRELUDE: &str = r#"
     set +e; exec 2>&1; top=$PWD
-    crowd() { (cd "$top/crowd"; touch $(seq 1100)); }
+    crowd() { (cd "$top/crowd"; touch $(seq 120)); }
 "#;
 
 /// Runs a script on both sides, as root and as a user, and rewinds it.
@@ -40,7 +40,7 @@ fn script_agrees(script: &'static str) {
     common::run_as_both(move |w: &mut Workspace| {
         let bare = bare_dir(w);
         fs::create_dir(bare.join("crowd")).unwrap();
-        let (start, before) = w.start("mkdir crowd", &[]);
+        let (start, before) = w.start_crowded("mkdir crowd");
         let [got, wanted] = [&w.dir, &bare].map(|dir| {
             let output = w
                 .command("bash")

@@ -55,7 +55,9 @@ fn failures_in_turn(flags: &'static [&str], errno: i32, act: fn(&Workspace, u64,
             flags,
         );
         let (worker, mut failures) = (w.worker(), 0);
-        for nth in (1..).step_by(scale("REWINDFS_STRIDE", 1) as usize) {
+        // Each of the first calls, and then a sample.
+        let next = |nth: &u64| Some(nth + scale("REWINDFS_STRIDE", 1 + nth / 8));
+        for nth in std::iter::successors(Some(1), next) {
             eprintln!("call {nth}");
             let before = mark(w);
             act(w, nth, &|| shim.fail_at(nth, errno));

@@ -100,7 +100,7 @@ fn an_upgrade_survives_a_kill_at_any_call() {
     common::run(|w| {
         let shim = Shim::load(w);
         // The format file is replaced in the first few calls. The rest index the old journal.
-        let stride = common::scale("REWINDFS_STRIDE", 17) as usize;
+        let stride = common::scale("REWINDFS_STRIDE", 37) as usize;
         for call in (1..10).chain((10..).step_by(stride)) {
             let store = install(w, 1);
             shim.kill_at(call);

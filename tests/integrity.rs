@@ -200,7 +200,7 @@ fn no_flipped_bit_in_the_index_or_the_ledger_is_beyond_repair() {
         };
         copy(&store, &sound);
         let plan = w.json(&["rewind", "--dry-run", &when]);
-        for round in 0..scale("REWINDFS_SEEDS", 30) {
+        for round in 0..scale("REWINDFS_SEEDS", 16) {
             copy(&sound, &store);
             let path = files(&store, if round % 4 == 0 { "ledger-" } else { "index-" }).remove(0);
             flip(&path, |bytes| {

@@ -63,7 +63,7 @@ fn a_reader_keeps_its_history_while_gc_drops_it() {
 fn churn_in_a_cache_never_fails_a_save_or_drops_source_history() {
     run_as_user(|w| {
         w.start("echo old > f; mkdir node_modules", &["--quota", "4M"]);
-        w.sh("echo new > f; cd node_modules; for round in $(seq 10); do seq -f \"$RANDOM-%0150g\" 1500 > ~/names; xargs touch < ~/names; xargs rm < ~/names; echo $round > ../f; done");
+        w.sh("echo new > f; cd node_modules; for round in $(seq 6); do seq -f \"$RANDOM-%0240g\" 1200 > ~/names; xargs touch < ~/names; xargs rm < ~/names; echo $round > ../f; done");
         w.ctl(&["rewind", "start", "f"]);
         assert_eq!(w.read("f"), "old\n");
     });

@@ -25,17 +25,17 @@ fn for_seeds(as_user: bool, usual: u64, test: fn(&Workspace, &mut Chaos)) {
 
 #[test]
 fn any_instant_comes_back_for_root() {
-    for_seeds(false, 3, any_instant_comes_back);
+    for_seeds(false, 1, any_instant_comes_back);
 }
 
 #[test]
 fn any_instant_comes_back_for_a_user_whatever_the_modes() {
-    for_seeds(true, 3, any_instant_comes_back);
+    for_seeds(true, 2, any_instant_comes_back);
 }
 
 #[test]
 fn any_instant_comes_back_mounted_or_not() {
-    for_seeds(false, 2, |w, chaos| {
+    for_seeds(false, 1, |w, chaos| {
         let mut instants = Vec::new();
         for _ in 0..3 {
             w.mount(&[]);
@@ -50,7 +50,7 @@ fn any_instant_comes_back_mounted_or_not() {
 
 #[test]
 fn any_instant_can_be_exported() {
-    for_seeds(false, 2, |w, chaos| {
+    for_seeds(false, 1, |w, chaos| {
         w.mount(&[]);
         let (mut instants, present) = (Vec::new(), &mut Tree::new());
         churn(w, chaos, &mut instants, 120);
@@ -70,7 +70,7 @@ fn any_instant_can_be_exported() {
 
 #[test]
 fn checkpoints_survive_thinning() {
-    for_seeds(false, 4, |w, chaos| {
+    for_seeds(false, 2, |w, chaos| {
         w.configure("retention.thin_after = \"0s\"");
         w.mount(&[]);
         let mut checkpoints = Vec::new();

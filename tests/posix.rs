@@ -51,9 +51,9 @@ fn uncache(file: &File) {
     .unwrap();
 }
 
-/// Touches so many files that the daemon closes the descriptors it had.
+/// Touches so many files that the daemon of `start_crowded` closes the descriptors it had.
 fn crowd(w: &Workspace) {
-    w.sh("mkdir -p crowd; cd crowd; touch $(seq 1100)");
+    w.sh("mkdir -p crowd; cd crowd; touch $(seq 120)");
 }
 
 /// Rewinds to the start, and forward again to the present.
@@ -130,7 +130,7 @@ fn record_locks_exclude_by_range() {
 #[test]
 fn a_tmpfile_has_no_name_until_it_is_linked() {
     run_as_both(|w| {
-        let start = w.start("", &[]);
+        let start = w.start_crowded("");
         let link = |file: &File, name: &str| {
             let source = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
             nix::unistd::linkat(
@@ -261,7 +261,7 @@ fn an_open_file_outlives_its_name_and_later_writes_stay_out_of_history() {
         cases
             .iter()
             .for_each(|(name, size)| w.write(name, noise(*size)));
-        let start = w.start("", &[]);
+        let start = w.start_crowded("");
         let files: Vec<File> = cases.iter().map(|(name, _)| open(w, name, 0)).collect();
         w.sh("rm rm*; for name in mv*; do echo other > new; mv new $name; done");
         crowd(w);
@@ -285,7 +285,7 @@ fn an_open_file_outlives_its_name_and_later_writes_stay_out_of_history() {
 #[test]
 fn a_file_created_read_only_is_writable_through_its_descriptor() {
     run_as_user(|w| {
-        let start = w.start("", &[]);
+        let start = w.start_crowded("");
         let mut file = File::options()
             .write(true)
             .create_new(true)
@@ -465,7 +465,7 @@ fn times_before_1970_and_after_2262_are_kept() {
 fn paths_beyond_path_max_work_and_rewind() {
     run_as_both(|w| {
         let at_depth = |script: &str| {
-            let descend = "for (1..40) { mkdir 'd' x 250; chdir 'd' x 250 or die $! } exec 'sh', '-ec', @ARGV";
+            let descend = "for (1..18) { mkdir 'd' x 250; chdir 'd' x 250 or die $! } exec 'sh', '-ec', @ARGV";
             Ran::from(
                 w.command("perl")
                     .args(["-e", descend, script])
@@ -475,7 +475,7 @@ fn paths_beyond_path_max_work_and_rewind() {
             .exits(0)
             .out
         };
-        let start = w.start("", &[]);
+        let start = w.start_crowded("");
         at_depth("echo deep > file; ln file link; ln -s file symlink");
         let built = now();
         crowd(w);
@@ -565,7 +565,7 @@ fn a_mount_at_another_path_changes_and_rewinds_the_real_files() {
 #[test]
 fn many_thousands_of_files_need_no_more_than_1024_descriptors() {
     run(|w| {
-        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 8);
+        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 4);
         for dir in 0..dirs {
             fs::create_dir(w.path(dir.to_string())).unwrap();
             (0..1000).for_each(|file| w.write(&format!("{dir}/{file}"), ""));

@@ -34,7 +34,7 @@ impl Rank {
     /// Call before waiting for the lock.
     #[track_caller]
     pub fn enter(self) -> Ranking {
-        if cfg!(debug_assertions) {
+        if cfg!(debug_build) {
             let latest = HELD.with_borrow(|held| held.iter().copied().max());
             assert!(latest < Some(self), "{self:?} is locked after {latest:?}");
         }
@@ -43,7 +43,7 @@ impl Rank {
 
     /// For a lock that the thread does not wait for without end.
     pub fn enter_unchecked(self) -> Ranking {
-        if cfg!(debug_assertions) {
+        if cfg!(debug_build) {
             HELD.with_borrow_mut(|held| held.push(self));
         }
         Ranking(self)
@@ -52,7 +52,7 @@ impl Rank {
 
 impl Drop for Ranking {
     fn drop(&mut self) {
-        if cfg!(debug_assertions) {
+        if cfg!(debug_build) {
             HELD.with_borrow_mut(|held| {
                 let at = held.iter().position(|rank| *rank == self.0);
                 at.map(|at| held.swap_remove(at))
@@ -131,7 +131,7 @@ impl<G: DerefMut> DerefMut for RankedGuard<G> {
     }
 }
 
-#[cfg(all(test, debug_assertions))]
+#[cfg(all(test, debug_build))]
 mod tests {
     use super::*;
 

@@ -478,6 +478,15 @@ impl Workspace {
         (now(), bare)
     }
 
+    /// The same with a daemon that has descriptors for only about 50 files at a time.
+    #[track_caller]
+    pub fn start_crowded(&self, setup: &str) -> (String, Tree) {
+        self.sh(setup);
+        let bare = self.tree();
+        self.sh("ulimit -n 256; overlayctl mount");
+        (now(), bare)
+    }
+
     pub fn tree(&self) -> Tree {
         snapshot(&self.dir)
     }

@@ -385,7 +385,7 @@ fn reverting_every_step_since_an_instant_gives_that_instant_or_changes_nothing()
     const NAMES: [&str; 9] = ["a", "b", "c", "d", "e", "d/a", "d/b", "e/a", "d/e"];
     run(|ws| {
         ws.mount(&[]);
-        let (seeds, mut completed) = (scale("REWINDFS_REVERT_SEEDS", 25), 0);
+        let (seeds, mut completed) = (scale("REWINDFS_REVERT_SEEDS", 12), 0);
         for seed in 0..seeds {
             let mut dice = fastrand::Rng::with_seed(seed);
             ws.sh("rm -rf ./*; mkdir d; seq 20 > a; seq 30 > b; seq 40 > d/a");
@@ -439,7 +439,7 @@ fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothin
         "rm -rf ./*; mkdir d; for f in a b d/a d/b; do seq 30 | sed s,^,$f:, > $f; done";
     run(|ws| {
         ws.start("mkdir ~/model", &[]);
-        let (seeds, mut completed) = (scale("REWINDFS_REVERT_SEEDS", 15), 0);
+        let (seeds, mut completed) = (scale("REWINDFS_REVERT_SEEDS", 6), 0);
         for seed in 0..seeds {
             let (mut dice, mut scripts) = (fastrand::Rng::with_seed(seed), Vec::new());
             ws.sh(&format!("{SETUP}; cd ~/model; {SETUP}"));

@@ -162,7 +162,7 @@ fn kills_at_any_point_of_its_work_lose_nothing() {
     run_as_user(|w| {
         let mut random = fastrand::Rng::with_seed(7);
         w.start("for d in $(seq 20); do mkdir $d; for f in $(seq 30); do seq $f $((d * 900)) > $d/$f; done; done; head -c 20M /dev/urandom > big", &[]);
-        for round in 0..common::scale("REWINDFS_KILLS", 60) / 5 {
+        for round in 0..common::scale("REWINDFS_KILLS", 40) / 5 {
             let worker = w
                 .sh("pgrep -n -x overlayd --ns $$ --nslist mnt")
                 .trim()

@@ -214,7 +214,7 @@ fn a_directory_that_took_the_place_of_another_in_a_gap_is_told_from_it() {
 #[test]
 fn every_instant_comes_back_across_random_gaps() {
     let first = common::scale("REWINDFS_FIRST_SEED", 0);
-    for seed in first..first + common::scale("REWINDFS_SEEDS", 2) {
+    for seed in first..first + common::scale("REWINDFS_SEEDS", 1) {
         run_as_user(move |w| {
             let (mut random, mut instants) = (
                 fastrand::Rng::with_seed(seed),

@@ -5,5 +5,10 @@ import { chromium } from "playwright-core";
 
 export function launch() {
   const executablePath = execSync("command -v chromium || command -v chromium-browser", { encoding: "utf8" }).trim();
-  return chromium.launch({ executablePath, env: { ...process.env, HOME: process.env.BROWSER_HOME } });
+  // An emulated GPU only costs time.
+  return chromium.launch({
+    executablePath,
+    args: ["--disable-gpu"],
+    env: { ...process.env, HOME: process.env.BROWSER_HOME },
+  });
 }

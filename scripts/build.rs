@@ -1,5 +1,5 @@
 //! Cargo's build script. It names this build by a hash of its source, so that a command and a daemon
-//! can tell whether they understand each other.
+//! can tell whether they understand each other. It also sets up a debug build for the tests.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
@@ -26,5 +26,11 @@ fn main() -> io::Result<()> {
     }
     let id = hasher.finish();
     println!("cargo::rustc-env=REWINDFS_BUILD=rewindfs-build-{id:016x}");
+    println!("cargo::rustc-check-cfg=cfg(debug_build)");
+    if std::env::var("PROFILE").is_ok_and(|profile| profile == "debug") {
+        println!("cargo::rustc-cfg=debug_build");
+        // Tests start thousands of commands, each of which would relocate itself first.
+        println!("cargo::rustc-link-arg-bins=-no-pie");
+    }
     Ok(())
 }
