@@ -62,7 +62,7 @@ pub fn begin() {
     }
     _ = progress::LEAVE_SCREEN.set(|| {
         // The program may write to a pager, which then has the terminal for good.
-        sys::stream::is_pipe(&io::stdout()).then(end);
+        sys::stream::is_pipe(io::stdout()).then(end);
         Box::new(hide())
     });
     let began = Instant::now();
