@@ -41,7 +41,7 @@ pub struct PathChange {
 }
 
 impl PathChange {
-    pub(super) fn added(node: Node) -> Self {
+    pub fn added(node: Node) -> Self {
         Self {
             path: node.path.clone(),
             difference: Difference::Added,

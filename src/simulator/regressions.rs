@@ -737,3 +737,16 @@ fn a_file_that_has_lost_its_other_name_can_go_back_to_two_versions() {
         ],
     );
 }
+
+#[test]
+fn a_merge_brings_a_file_that_had_a_regenerable_name_at_the_last_one() {
+    let ops = [
+        Do(User, Write("app/tmp/a", 21)),
+        Fork(1),
+        Do(User, Write("try/tmp/node_modules", 26)),
+        Merge(Stop, false),
+        Do(User, Move("try/tmp/node_modules", "try/src/run.log")),
+        Merge(Stop, false),
+    ];
+    keeps_promises(PLAIN, &ops);
+}

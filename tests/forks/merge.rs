@@ -185,3 +185,23 @@ fn a_merge_keeps_hard_links_and_follows_a_file_whose_name_is_used_again() {
         w.try_ctl(&["merge", "../try"]).exits(3);
     });
 }
+
+#[test]
+fn a_file_that_moves_out_of_what_is_left_out_is_new_and_one_that_moves_into_it_is_deleted() {
+    run_as_user(|w| {
+        w.start("git init -q; echo 1 | tee first second", &[]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh(
+            "cd ../try; mkdir -p out/html node_modules; touch out/CMakeCache.txt
+            echo built | tee out/tool out/html/index node_modules/patched; echo 1 > work",
+        );
+        w.ctl(&["merge", "../try"]);
+        assert_eq!(w.sh("ls | xargs"), "first second work\n");
+        w.sh("cd ../try; mv out/tool out/html node_modules/patched .; mv first out; mv second node_modules");
+        w.ctl(&["merge", "../try"]);
+        assert_eq!(
+            w.sh("ls | xargs; cat tool html/index patched"),
+            "html patched tool work\nbuilt\nbuilt\nbuilt\n"
+        );
+    });
+}

@@ -45,15 +45,14 @@ pub fn changed(
         let rule = |path: &RelPath, is_dir| rules.find(Action::Regenerable, path, is_dir);
         rule(path, false).is_some() && rule(top, true).is_none()
     };
-    let mut changes = of(vec![top.clone()], true)?;
-    changes.retain(|change| {
-        let dir = if change.is_dir() {
-            change.path.clone()
-        } else {
-            change.path.parent()
-        };
-        !is_left_out(&dir) && !is_ruled_out(&change.path)
-    });
+    let mut changes = Vec::new();
+    for change in of(vec![top.clone()], true)? {
+        let is_dir = change.is_dir();
+        changes.extend(counted_part(change, |path| {
+            let dir = if is_dir { path.clone() } else { path.parent() };
+            !is_left_out(&dir) && !is_ruled_out(path)
+        }));
+    }
     let mut trees = RegenerableTrees::new(history);
     let tracked = tracked.iter().map(|path| top.join(path.as_path()));
     let hidden = Vec::from_iter(tracked.filter(|path| {
@@ -66,6 +65,20 @@ pub fn changed(
         changes.extend(of(hidden, false)?);
     }
     Ok(changes)
+}
+
+/// A move out of what is left out is an addition, since no merge has brought the file. A move into it is a deletion.
+fn counted_part(
+    change: PathChange,
+    mut counts: impl FnMut(&RelPath) -> bool,
+) -> Option<PathChange> {
+    let old = change.paths().next().unwrap_or(&change.path);
+    match (counts(old), counts(&change.path)) {
+        (true, true) => Some(change),
+        (true, false) => change.before.map(PathChange::deleted),
+        (false, true) => change.after.map(PathChange::added),
+        (false, false) => None,
+    }
 }
 
 /// Has the changes of `files` count from a later base: `newer` are all the changes since that one.
