@@ -739,7 +739,7 @@ fn a_file_that_has_lost_its_other_name_can_go_back_to_two_versions() {
 }
 
 #[test]
-fn a_merge_brings_a_file_that_had_a_regenerable_name_at_the_last_one() {
+fn a_merge_brings_a_file_that_the_last_one_skipped_and_that_has_moved_since() {
     let ops = [
         Do(User, Write("app/tmp/a", 21)),
         Fork(1),

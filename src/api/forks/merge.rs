@@ -11,7 +11,7 @@ use crate::api::restore::{
 use crate::api::workspace::{View, Workspace, locate};
 use crate::error::Result;
 use crate::fork::Relocation;
-use crate::fork::merge::{Bases, Merge, Sides};
+use crate::fork::merge::{Bases, Merge, Sides, with_skipped_as_new};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
 use crate::rewind::choices::{Choices, Chosen};
@@ -62,6 +62,7 @@ fn prepare(
             to: place.clone(),
         },
     };
+    let changes = with_skipped_as_new(&sides, changes, &workspace.settings()?.path_rules()?)?;
     let Merge {
         goal,
         conflicts: found,

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::changes::{self, PathChange};
+use super::sides::Sides;
+use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
 use crate::fork::listing::is_worktree_pointer;
 use crate::fork::relocate::is_generated;
@@ -10,6 +11,7 @@ use crate::history::{History, RegenerableTrees, Selection};
 use crate::policy::{Action, Rules};
 use crate::store::Instant;
 use crate::sys::RelPath;
+use crate::tree::Node;
 
 /// `tracked` are the paths that git tracks in it, which count wherever they lie.
 pub fn changed(
@@ -79,6 +81,27 @@ fn counted_part(
         (false, true) => change.after.map(PathChange::added),
         (false, false) => None,
     }
+}
+
+/// The same for a move out of a path that only the checkout skips. `rules` are the checkout's.
+pub fn with_skipped_as_new(
+    sides: &Sides<'_>,
+    changes: Vec<PathChange>,
+    rules: &Rules,
+) -> Result<Vec<PathChange>> {
+    let base = sides.bases.last().map_or(sides.upto, |base| base.theirs);
+    let their_top = sides.their_top_at(base)?;
+    let is_skipped = |node: &Node| {
+        let here = node.path.rebased(&their_top, sides.top);
+        here.is_some_and(|here| rules.find(Action::Skip, &here, node.is_dir()).is_some())
+    };
+    let counted = |change: PathChange| match (&change.difference, &change.before) {
+        (Difference::Renamed { .. }, Some(old)) if is_skipped(old) => {
+            change.after.map(PathChange::added)
+        }
+        _ => Some(change),
+    };
+    Ok(changes.into_iter().filter_map(counted).collect())
 }
 
 /// Has the changes of `files` count from a later base: `newer` are all the changes since that one.

@@ -15,7 +15,7 @@ mod sides;
 mod targets;
 
 pub use bases::{Bases, bases};
-pub use changed::{changed, prefer_newer};
+pub use changed::{changed, prefer_newer, with_skipped_as_new};
 pub use draft::Conflict;
 pub use sides::{Base, Sides};
 
