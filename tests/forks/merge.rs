@@ -205,3 +205,27 @@ fn a_file_that_moves_out_of_what_is_left_out_is_new_and_one_that_moves_into_it_i
         );
     });
 }
+
+#[test]
+fn no_move_or_hard_link_of_a_merge_leans_on_a_path_that_the_checkout_skips() {
+    run_as_user(|w| {
+        w.configure("rules.skip = ['/app/tmp']");
+        w.start(
+            "git init -q app; cd app; mkdir tmp; echo 1 | tee edited tmp/linked",
+            &[],
+        );
+        let merge = "cd app; overlayctl merge ../try";
+        w.sh("cd app; overlayctl fork now ../try; echo made > ../try/tmp/out");
+        assert!(w.sh(merge).contains("tmp/out"));
+        w.sh("cd try; mv tmp/out .; echo 2 >> tmp/linked; ln tmp/linked also");
+        w.sh(merge);
+        assert_eq!(
+            w.sh("cd app; cat out also tmp/linked | xargs"),
+            "made 1 2 1\n"
+        );
+
+        w.sh("echo ours >> app/edited; mv try/edited try/tmp");
+        let seen = w.sh(&format!("{merge} >&2 || echo $?; cat edited"));
+        assert_eq!(seen, "3\n1\nours\n");
+    });
+}

@@ -11,7 +11,7 @@ use crate::api::restore::{
 use crate::api::workspace::{View, Workspace, locate};
 use crate::error::Result;
 use crate::fork::Relocation;
-use crate::fork::merge::{Bases, Merge, Sides, with_skipped_as_new};
+use crate::fork::merge::{Bases, Merge, Sides};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
 use crate::rewind::choices::{Choices, Chosen};
@@ -50,6 +50,7 @@ fn prepare(
     let sides = Sides {
         ours: &history,
         top: &top,
+        rules: &workspace.settings()?.path_rules()?,
         theirs: &fork.history,
         their_top: &fork.workspace.here(),
         bases: &bases,
@@ -62,7 +63,6 @@ fn prepare(
             to: place.clone(),
         },
     };
-    let changes = with_skipped_as_new(&sides, changes, &workspace.settings()?.path_rules()?)?;
     let Merge {
         goal,
         conflicts: found,

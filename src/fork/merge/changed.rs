@@ -83,25 +83,25 @@ fn counted_part(
     }
 }
 
-/// The same for a move out of a path that only the checkout skips. `rules` are the checkout's.
-pub fn with_skipped_as_new(
-    sides: &Sides<'_>,
-    changes: Vec<PathChange>,
-    rules: &Rules,
-) -> Result<Vec<PathChange>> {
-    let base = sides.bases.last().map_or(sides.upto, |base| base.theirs);
-    let their_top = sides.their_top_at(base)?;
-    let is_skipped = |node: &Node| {
-        let here = node.path.rebased(&their_top, sides.top);
-        here.is_some_and(|here| rules.find(Action::Skip, &here, node.is_dir()).is_some())
+/// The same for the paths that only the checkout skips. The plan leaves those alone, so no move may begin or end there.
+pub(super) fn without_skipped_moves(sides: &Sides<'_>, changes: &[PathChange]) -> Vec<PathChange> {
+    let is_skipped = |node: &Node, their_top: &RelPath| {
+        let here = node.path.rebased(their_top, sides.top);
+        here.is_some_and(|here| sides.skips(&here, node.is_dir()))
     };
-    let counted = |change: PathChange| match (&change.difference, &change.before) {
-        (Difference::Renamed { .. }, Some(old)) if is_skipped(old) => {
-            change.after.map(PathChange::added)
+    let (tops, mut all) = (sides.their_tops(), Vec::new());
+    for change in changes {
+        match (&change.difference, &change.before, &change.after) {
+            (Difference::Renamed { .. }, Some(old), Some(new))
+                if is_skipped(old, &tops[0]) || is_skipped(new, &tops[1]) =>
+            {
+                all.push(PathChange::deleted(old.clone()));
+                all.push(PathChange::added(new.clone()));
+            }
+            _ => all.push(change.clone()),
         }
-        _ => Some(change),
-    };
-    Ok(changes.into_iter().filter_map(counted).collect())
+    }
+    all
 }
 
 /// Has the changes of `files` count from a later base: `newer` are all the changes since that one.

@@ -57,13 +57,11 @@ pub(super) struct MergeDraft<'a> {
 
 impl<'a> MergeDraft<'a> {
     pub fn new(sides: &'a Sides<'a>, changes: &[PathChange], choices: Choices) -> Self {
-        let top_at = |at| sides.their_top_at(at).unwrap_or(sides.their_top.clone());
-        let base = sides.bases.last().map_or(sides.upto, |base| base.theirs);
         let mut draft = Self {
             sides,
             choices,
             follows_displaced: false,
-            their_tops: [base, sides.upto].map(top_at),
+            their_tops: sides.their_tops(),
             names_before: HashMap::new(),
             entries: Vec::new(),
             by_live: BTreeMap::new(),

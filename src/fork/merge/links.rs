@@ -26,7 +26,7 @@ impl<'a> MergeDraft<'a> {
         let Some(ours) = sides
             .ours
             .node(&live, NOW)?
-            .filter(|it| stays && it.is_file())
+            .filter(|it| stays && it.is_file() && !sides.skips(&live, false))
         else {
             return Ok(None);
         };
@@ -36,7 +36,7 @@ impl<'a> MergeDraft<'a> {
     }
 
     /// `new` are the entries that get a new version, by their places. A file whose lines are merged is
-    /// no longer the fork's, and stays apart.
+    /// no longer the fork's, and stays apart. So does one at a skipped place, which is not written.
     pub fn hard_links<'e>(
         &self,
         new: impl Iterator<Item = (&'e RelPath, &'e DraftEntry<'a>)>,
@@ -50,6 +50,7 @@ impl<'a> MergeDraft<'a> {
                 && let (node, None) = (&file.node, &file.edit)
                 && node.at != NOW
                 && node.is_file()
+                && !self.sides.skips(place, false)
                 && node.meta.has_other_names()
                 && *perm == node.meta.perm()
             {

@@ -15,7 +15,7 @@ mod sides;
 mod targets;
 
 pub use bases::{Bases, bases};
-pub use changed::{changed, prefer_newer, with_skipped_as_new};
+pub use changed::{changed, prefer_newer};
 pub use draft::Conflict;
 pub use sides::{Base, Sides};
 
@@ -51,6 +51,7 @@ fn attempt(
     choices: &Choices,
     follows_displaced: bool,
 ) -> Result<Merge> {
+    let changes = &changed::without_skipped_moves(sides, changes);
     let mut draft = draft::MergeDraft::new(sides, changes, choices.clone());
     draft.follows_displaced = follows_displaced;
     draft.take_in(changes)?;

@@ -3,6 +3,7 @@
 use crate::error::Result;
 use crate::fork::relocate::Relocation;
 use crate::history::History;
+use crate::policy::{Action, Rules};
 use crate::store::Instant;
 use crate::sys::RelPath;
 
@@ -17,6 +18,8 @@ pub struct Sides<'a> {
     /// The checkout that is merged into, and its present top.
     pub ours: &'a History,
     pub top: &'a RelPath,
+    /// Those of the checkout's workspace.
+    pub rules: &'a Rules,
     pub theirs: &'a History,
     pub their_top: &'a RelPath,
     /// Oldest first. There is at least one.
@@ -30,6 +33,16 @@ pub struct Sides<'a> {
 }
 
 impl Sides<'_> {
+    pub(super) fn skips(&self, live: &RelPath, is_dir: bool) -> bool {
+        self.rules.find(Action::Skip, live, is_dir).is_some()
+    }
+
+    /// The fork's top at the last base, and at `upto`.
+    pub(super) fn their_tops(&self) -> [RelPath; 2] {
+        let base = self.bases.last().map_or(self.upto, |base| base.theirs);
+        [base, self.upto].map(|at| self.their_top_at(at).unwrap_or(self.their_top.clone()))
+    }
+
     pub(super) fn their_top_at(&self, at: Instant) -> Result<RelPath> {
         (self.theirs.renames()).directory_origin(self.their_top, at.seq)
     }
