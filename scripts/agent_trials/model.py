@@ -10,6 +10,8 @@ from typing import Any
 
 Json = dict[str, Any]
 LAST_WORDS = "Finished."
+CODEX_TITLE = "single-line task title"
+"""Marks the aside in which Codex asks for a title, which has a tool all the same."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Model(ThreadingHTTPServer):
 
     def next_call(self, request: str) -> Call | None:
         # A request without tools is an aside, such as for a title.
-        if not json.loads(request).get("tools"):
+        if not json.loads(request).get("tools") or CODEX_TITLE in request:
             return None
         self.requests.append(request)
         return self.calls.pop(0) if self.calls else None
