@@ -50,7 +50,7 @@ fn prepare(
     let sides = Sides {
         ours: &history,
         top: &top,
-        rules: &workspace.settings()?.path_rules()?,
+        skip_rules: &history.skips_since(history.latest()?)?,
         theirs: &fork.history,
         their_top: &fork.workspace.here(),
         bases: &bases,

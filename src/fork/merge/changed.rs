@@ -74,8 +74,9 @@ fn counted_part(
     change: PathChange,
     mut counts: impl FnMut(&RelPath) -> bool,
 ) -> Option<PathChange> {
-    let old = change.paths().next().unwrap_or(&change.path);
-    match (counts(old), counts(&change.path)) {
+    let new_counts = counts(&change.path);
+    let old = change.paths().find(|path| **path != change.path);
+    match (old.map_or(new_counts, counts), new_counts) {
         (true, true) => Some(change),
         (true, false) => change.before.map(PathChange::deleted),
         (false, true) => change.after.map(PathChange::added),

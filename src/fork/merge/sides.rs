@@ -18,8 +18,8 @@ pub struct Sides<'a> {
     /// The checkout that is merged into, and its present top.
     pub ours: &'a History,
     pub top: &'a RelPath,
-    /// Those of the checkout's workspace.
-    pub rules: &'a Rules,
+    /// Those by which the plan will leave paths of the checkout alone.
+    pub skip_rules: &'a [Rules],
     pub theirs: &'a History,
     pub their_top: &'a RelPath,
     /// Oldest first. There is at least one.
@@ -34,7 +34,8 @@ pub struct Sides<'a> {
 
 impl Sides<'_> {
     pub(super) fn skips(&self, live: &RelPath, is_dir: bool) -> bool {
-        self.rules.find(Action::Skip, live, is_dir).is_some()
+        let mut sets = self.skip_rules.iter();
+        sets.any(|rules| rules.find(Action::Skip, live, is_dir).is_some())
     }
 
     /// The fork's top at the last base, and at `upto`.

@@ -200,9 +200,12 @@ impl<'a> MergedDraft<'a> {
             self.renamed.insert(old.clone(), key.clone());
         }
         let (is_moved_back, ours) = (file.place == old_place, file.version.clone());
-        if is_moved_back && key != old_place && self.remade.remove(&old_place) {
-            let remade = self.draft.files.get_mut(&old_place);
-            remade.into_iter().for_each(|file| file.version = None);
+        if is_moved_back
+            && key != old_place
+            && self.remade.remove(&old_place)
+            && let Some(remade) = self.draft.files.get_mut(&old_place)
+        {
+            remade.version = None;
         }
         self.merge_file((step, then), &key, &[base, ours, theirs.clone()])?;
         if is_remade && same_contents(self.draft.files[&key].version.as_ref(), theirs.as_ref())? {
@@ -284,7 +287,7 @@ impl<'a> MergedDraft<'a> {
                 .take_back((span.step.id, &then), &change, sides)
                 .split()?
             {
-                (self.draft.conflicts).push(Conflict::of_doubt(change.path, span.step.id, &doubt));
+                self.draft.doubt(&change.path, span.step.id, &doubt);
             }
         }
         Ok(())
@@ -362,7 +365,7 @@ pub fn revert_merged<'a>(
             match merged.as_own(&key, wanted).split()? {
                 Ok(own) => file.version = Some(own),
                 Err(doubt) => {
-                    (merged.draft.conflicts).push(Conflict::of_doubt(key, file.step, &doubt));
+                    merged.draft.doubt(&key, file.step, &doubt);
                     continue;
                 }
             }

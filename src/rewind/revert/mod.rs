@@ -33,7 +33,7 @@ use crate::error::Result;
 use crate::history::History;
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::{Ino, RelPath};
-use crate::tree::{Node, Split};
+use crate::tree::{Doubt, Node, Split};
 
 #[derive(Debug)]
 pub struct Revert {
@@ -111,14 +111,12 @@ pub fn revert(
             touched.insert(change.path.clone());
             let taken = draft.take_back(step, after, change, hunks.as_ref());
             if let Err(doubt) = taken.split()? {
-                let conflict = Conflict::of_doubt(change.path.clone(), step, &doubt);
-                draft.conflicts.push(conflict);
+                draft.doubt(&change.path, step, &doubt);
             }
         }
         for (change, _) in changes.iter().filter(|(_, hunks)| hunks.is_none()) {
             if let Err(doubt) = draft.take_back_in_deleted_links(step, change).split()? {
-                let conflict = Conflict::of_doubt(change.path.clone(), step, &doubt);
-                draft.conflicts.push(conflict);
+                draft.doubt(&change.path, step, &doubt);
             }
         }
         draft.moves.append(&mut draft.new_moves);
@@ -166,5 +164,10 @@ impl<'a> RevertDraft<'a> {
     ) {
         self.conflicts
             .push(Conflict::new(path.clone(), step, reason.into(), choice));
+    }
+
+    fn doubt(&mut self, path: &RelPath, step: StepId, doubt: &Doubt) {
+        self.conflicts
+            .push(Conflict::of_doubt(path.clone(), step, doubt));
     }
 }
