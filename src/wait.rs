@@ -1,4 +1,4 @@
-//! Lets a front end say what a command is waiting for, once that has taken a while.
+//! Waiting, and letting a front end say what a command is waiting for once that has taken a while.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,15 @@ struct Wait {
 
 /// The innermost wait is the last.
 static WAITS: Mutex<Vec<Wait>> = Mutex::new(Vec::new());
+
+/// Polls something of which no event tells. Returns whether it came to hold within `limit`.
+pub fn until(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() && began.elapsed() < limit {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    holds()
+}
 
 /// Runs `work`, which may block. `what` completes "waiting for".
 pub fn during<T>(what: &'static str, work: impl FnOnce() -> T) -> T {

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -13,6 +14,10 @@ use crate::error::{Context, Result};
 use crate::host::own_program;
 use crate::sys::watch::NewDirectories;
 use crate::sys::{self, RelPath, RootDir, mount};
+use crate::wait;
+
+/// How long the mount may take to show a directory that is there beneath it.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The worker's side. It binds each directory as soon as that exists.
 pub struct Binder {
@@ -104,6 +109,10 @@ pub fn run(point: &Path, paths: &[PathBuf]) -> Result<ExitCode> {
         .context(DOING)?;
     let (mut real, mut covered) = (real.cursor(), RootDir::open(point).context(DOING)?.cursor());
     for path in paths.iter().filter_map(|path| RelPath::from_path(path)) {
+        // The real directory is heard of before the `mkdir` that made it has returned through the mount.
+        wait::until(PATIENCE, || {
+            real.dir(&path).is_err() || !matches!(sys::found(covered.dir(&path)), Ok(None))
+        });
         let mut bind = || mount::attach(mount::copy(real.dir(&path)?.0)?, covered.dir(&path)?.0);
         _ = sys::found(bind()).inspect_err(|err| tracing::error!(%err, %path, "{DOING}"));
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 use fuser::{Config, Session, SessionACL};
@@ -16,7 +16,7 @@ use super::teller::Teller;
 use super::urgent::UrgentQueue;
 use super::{takeover, watchdog};
 use crate::overlay::{Overlay, Stale, handover};
-use crate::sys;
+use crate::{sys, wait};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ConnectionKind {
@@ -37,14 +37,6 @@ pub struct Connection {
     unanswered: Option<File>,
 }
 
-fn wait_until(holds: impl Fn() -> bool) -> bool {
-    let began = Instant::now();
-    while !holds() && began.elapsed() < PATIENCE {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    holds()
-}
-
 /// Both need requests to come. `probe` starts something that makes them until it is dropped.
 impl Connection {
     /// Answers the requests that have been read and reads no more, so that the next worker misses none.
@@ -52,7 +44,7 @@ impl Connection {
         let is_told = self.overlay.files.stale.end(PATIENCE);
         self.pool.retire();
         let _probing = probe();
-        if wait_until(|| self.pool.has_retired()) && is_told {
+        if wait::until(PATIENCE, || self.pool.has_retired()) && is_told {
             handover::hand_over_cache(&self.overlay.files);
         }
     }
@@ -62,7 +54,7 @@ impl Connection {
             return;
         };
         let probing = probe();
-        if wait_until(|| self.pool.first_request.has_come()) {
+        if wait::until(PATIENCE, || self.pool.first_request.has_come()) {
             drop(probing);
             self.pool.first_request.fail_all_before(device);
         }
