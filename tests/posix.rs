@@ -834,3 +834,15 @@ subprocess.run(['cp', '--reflink=never', 'sparse', '../copy'], check=True, close
         );
     });
 }
+
+#[test]
+fn a_listing_is_whole_after_one_that_began_at_the_end() {
+    run_as_user(|w| {
+        let end = w.sh(
+            "mkdir dir; touch dir/a; perl -e 'opendir D, q(dir); 1 while readdir D; print telldir D'",
+        );
+        w.start("", &[]);
+        let from_end = format!("perl -e 'opendir D, q(dir); seekdir D, {end}; print readdir D'");
+        assert_eq!(w.sh(&format!("{from_end}; ls dir")), "a\n");
+    });
+}

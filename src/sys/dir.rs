@@ -184,6 +184,10 @@ impl<'a> Dir<'a> {
         batch: usize,
         mut each: impl FnMut(DirEntry<'_>) -> io::Result<bool>,
     ) -> io::Result<()> {
+        // Nothing follows this offset. If a descriptor's first read is there, ext4 gives nothing for the next from 0 either.
+        if offset == i64::MAX as u64 {
+            return Ok(());
+        }
         unistd::lseek(self.0, offset as i64, Whence::SeekSet)?;
         let mut buffer = Vec::<u8>::with_capacity(batch.max(1024));
         loop {
