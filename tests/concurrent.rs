@@ -336,7 +336,7 @@ fn a_wait_for_a_stopped_daemon_says_so() {
     run_as_user(|w| {
         w.start("", &[]);
         let worker = w.worker();
-        kill(worker, Signal::SIGSTOP).unwrap();
+        crate::common::freeze(worker);
         let mut status = w.command("overlayctl");
         let mut status = status
             .current_dir(&w.home)

@@ -160,7 +160,7 @@ fn kills_in_turn(act: fn(&Workspace, &dyn Fn()), recover: fn(&Workspace)) {
             fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)),
         );
         let start = w.start("echo first > small", &[]);
-        let (mut nth, mut kills) = (1, 0);
+        let (mut nth, mut kills, mut misses) = (1, 0, 0);
         loop {
             eprintln!("call {nth}");
             let before = mark(w);
@@ -171,8 +171,12 @@ fn kills_in_turn(act: fn(&Workspace, &dyn Fn()), recover: fn(&Workspace)) {
             recover(w);
             assert_same(&w.tree(), &after.1, "after the kill");
             w.assert_rewinds(&before.0, &before.1);
-            if !struck {
-                break;
+            // The indexer also runs by itself, and may have done the work before the shim was armed.
+            misses = if struck { 0 } else { misses + 1 };
+            match misses {
+                0 => (),
+                3.. => break,
+                _ => continue,
             }
             (nth, kills) = (
                 nth + dice.u64(1..=scale("REWINDFS_STRIDE", 2 + nth / 3)),

@@ -54,7 +54,7 @@ fn failures_in_turn(flags: &'static [&str], errno: i32, act: fn(&Workspace, u64,
             "echo first > small; seq 20000 > medium; echo other > other",
             flags,
         );
-        let (worker, mut failures) = (w.worker(), 0);
+        let (worker, mut failures, mut misses) = (w.worker(), 0, 0);
         // Each of the first calls, and then a sample.
         let next = |nth: &u64| Some(nth + scale("REWINDFS_STRIDE", 1 + nth / 8));
         for nth in std::iter::successors(Some(1), next) {
@@ -64,10 +64,12 @@ fn failures_in_turn(flags: &'static [&str], errno: i32, act: fn(&Workspace, u64,
             let struck = shim.disarm();
             service_resumes(w);
             w.assert_rewinds(&before.0, &before.1);
-            if !struck {
+            failures += u32::from(struck);
+            // The indexer also runs by itself, and may have done the work before the shim was armed.
+            misses = if struck { 0 } else { misses + 1 };
+            if misses == 3 {
                 break;
             }
-            failures += 1;
         }
         assert!(failures >= 3, "only {failures} failures");
         assert_eq!(w.worker(), worker, "the worker was replaced");

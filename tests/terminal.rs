@@ -1,7 +1,7 @@
 //! What needs a real terminal: `review`, prompts, and the steps of an interactive shell.
 
 use crate::common::terminal::Terminal;
-use crate::common::{Workspace, run};
+use crate::common::{Workspace, freeze, run};
 
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {
@@ -176,24 +176,25 @@ fn a_slow_command_shows_progress_on_a_terminal_and_leaves_no_trace_of_it() {
         ws.mount(&[]);
         ws.sh("touch made");
         let (terminal, worker) = (Terminal::open(ws), ws.worker());
-        terminal.start("read; overlayctl log");
-        kill(worker, Signal::SIGSTOP).unwrap();
-        terminal.press(&["Enter"]);
-        terminal.shows("Working, ");
-        kill(worker, Signal::SIGCONT).unwrap();
-        let screen = terminal.shows("exit=0");
+        let held_up = |command: &str| {
+            // From outside, since a shell that looks for a program would wait for the mount itself.
+            let command = format!("overlayctl -C \"$OLDPWD\" {command}");
+            terminal.start(&format!("cd; read -p $((2 + 3))? _; {command} && cd -"));
+            // Until then the shell's line editor has the terminal, and Enter ends no line.
+            terminal.shows("5?");
+            freeze(worker);
+            terminal.press(&["Enter"]);
+            terminal.shows("Working, ");
+            kill(worker, Signal::SIGCONT).unwrap();
+            terminal.shows("exit=0")
+        };
+        let screen = held_up("log");
         assert!(
             screen.contains("made") && !screen.contains("Working"),
             "{screen}"
         );
 
-        terminal
-            .start("read; overlayctl run -- sh -c 'printf started; sleep 1.4; echo $((6 * 7))'");
-        kill(worker, Signal::SIGSTOP).unwrap();
-        terminal.press(&["Enter"]);
-        terminal.shows("Working, ");
-        kill(worker, Signal::SIGCONT).unwrap();
-        let screen = terminal.shows("exit=0");
+        let screen = held_up("run -- sh -c 'printf started; sleep 1.4; echo $((6 * 7))'");
         assert!(
             screen.contains("started42") && !screen.contains("Working"),
             "{screen}"

@@ -17,6 +17,7 @@ from .kernel import Kernel, fetch, output
 
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 fuse loop"
 FILE_SYSTEMS = "btrfs xfs overlay"
+PROGRAMS = ("overlayctl", "overlayd")
 LIMIT_SECONDS = 14400
 # Wide vectors, five levels of page tables and hardening are all slow to emulate.
 # With random addresses, every start of a program has its code translated again.
@@ -53,10 +54,15 @@ exec switch_root /guest /bin/sh -c {job}
 def build_initramfs(kernel: Kernel, command: list[str], scratch: Path) -> Path:
     kept = {k: v for k, v in os.environ.items() if k == "PATH" or "REWINDFS" in k}
     kept["REWINDFS_PATIENCE"] = "15"
+    # Tests link to programs on their own disk. Each copy would be translated anew.
+    built = Path(kept.get("REWINDFS_PROGRAMS") or Path(command[0]).parent.parent)
+    programs = [str(file) for name in PROGRAMS for file in built.glob(name)]
+    copy = shlex.join(["cp", "-t", "/srv", *programs]) if programs else ":"
+    kept["REWINDFS_PROGRAMS"] = "/srv"
     variables = [f"{name}={value}" for name, value in kept.items()]
     env = ["/usr/bin/env", "-C", os.getcwd(), *variables]
     program = shlex.join([*env, *APART.split(), *command])
-    job = f"{program} </dev/null; echo {VERDICT}$?; /run/busybox poweroff -f"
+    job = f"{copy}; {program} </dev/null; echo {VERDICT}$?; /run/busybox poweroff -f"
 
     files = scratch / "initramfs"
     files.mkdir()

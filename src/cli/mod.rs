@@ -297,6 +297,9 @@ pub fn main() -> ExitCode {
         Err(err) => return usage_error(&err),
     };
     let (directory, json) = (arguments.directory.unwrap_or_default(), arguments.json);
+    if arguments.command.shows_progress() {
+        progress::begin();
+    }
     let dir = match arguments.command {
         // A hook must not fail, not even over its directory, and a namespace takes a process with one thread.
         Command::Hook(_) | Command::Confined(_) => Ok(directory),
@@ -308,9 +311,6 @@ pub fn main() -> ExitCode {
             api::locate(Path::new("."), &directory)
         }
     };
-    if arguments.command.shows_progress() {
-        progress::begin();
-    }
     let done = dir.and_then(|dir| dispatch(&Cli { dir, json }, arguments.command));
     progress::end();
     done.map_or_else(

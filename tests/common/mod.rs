@@ -132,14 +132,11 @@ fn prepare(scratch: &Path, as_user: bool) {
     fs::set_permissions(scratch, fs::Permissions::from_mode(0o755)).unwrap();
     // The checkout may be out of another user's reach.
     fs::create_dir(scratch.join("bin")).unwrap();
-    for program in [
-        env!("CARGO_BIN_EXE_overlayctl"),
-        env!("CARGO_BIN_EXE_overlayd"),
-    ]
-    .map(Path::new)
-    {
-        let copy = scratch.join("bin").join(program.file_name().unwrap());
-        if fs::hard_link(program, &copy).is_err() {
+    let built = Path::new(env!("CARGO_BIN_EXE_overlayctl")).with_file_name("");
+    let programs = std::env::var_os("REWINDFS_PROGRAMS").map_or(built, PathBuf::from);
+    for name in ["overlayctl", "overlayd"] {
+        let (program, copy) = (programs.join(name), scratch.join("bin").join(name));
+        if fs::hard_link(&program, &copy).is_err() {
             assert!(
                 Command::new("cp")
                     .arg(program)
@@ -290,6 +287,17 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         );
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Stops a process. Its other threads go on until the one that gets the signal has left the kernel.
+pub fn freeze(process: Pid) {
+    kill(process, Signal::SIGSTOP).unwrap();
+    eventually("every thread has stopped", || {
+        let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
+        threads
+            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok())
+            .all(|status| status.contains("State:\tT"))
+    });
 }
 
 /// What a command did.

@@ -243,7 +243,7 @@ fn a_call_that_a_stalled_daemon_missed_is_marked_when_it_goes_on() {
         let event = head(w, "PreToolUse", "Bash") + r#""tool_input":{"command":"rm ~/a"}}"#;
         let (worker, mut hook) = (w.worker(), w.command("sh"));
         let script = format!("echo '{event}' | overlayctl hook claude");
-        kill(worker, Signal::SIGSTOP).unwrap();
+        common::freeze(worker);
         let ran = hook.current_dir(&w.home).args(["-c", &script]).output();
         kill(worker, Signal::SIGCONT).unwrap();
         assert_eq!(common::Ran::from(ran.unwrap()).exits(0).out, "");
