@@ -235,12 +235,12 @@ impl History {
         Ok(gap)
     }
 
-    /// Whether a directory has moved to a path that is gone, and of which history knows nothing. That
-    /// is so of the regenerable trees in a recovered workspace, and of what the backup lacked.
-    fn is_out_of_sight(&self, dir: &Node) -> Result<bool> {
+    /// The doubt of a directory that has moved to a path which has gone with no record: in a gap, or as a
+    /// regenerable tree of a recovered workspace, or because the backup lacked it.
+    fn out_of_sight(&self, dir: &Node) -> Result<Option<Doubt>> {
         let trail = self.trail_of(dir)?;
         let Some(last) = trail.stays.last().filter(|it| it.path != dir.path) else {
-            return Ok(false);
+            return Ok(None);
         };
         let (home, departs) = (&last.path, |_, it: &Change| Ok(it.op.is_departure()));
         let has_vanished = match last.before {
@@ -252,33 +252,62 @@ impl History {
             .is_none(),
         };
         if !has_vanished {
-            return Ok(false);
+            return Ok(None);
+        }
+        let skips = |rules: &Rules| rules.find(Action::Skip, home, true).is_some();
+        if self.skips_since(dir.at)?.iter().any(skips) {
+            return Ok(Some(Doubt::Unseen));
+        }
+        let mut gaps = self.gaps.since(dir.at, Seq::END);
+        if let Some((gap, _)) = gaps.rfind(|(gap, since)| gap.to > *since) {
+            return Ok(Some(Doubt::Entries(gap)));
         }
         for above in home.ancestors() {
             if self.went_blind(&above, Blind::Beneath, dir.at.seq)? {
-                return Ok(true);
+                return Ok(Some(Doubt::Unseen));
             }
         }
-        let skips = |rules: &Rules| rules.find(Action::Skip, home, true).is_some();
-        Ok(self.skips_since(dir.at)?.iter().any(skips))
+        Ok(None)
+    }
+
+    /// Each time that a directory itself has been seen since its instant, with the entry that saw it.
+    fn sights_of(&self, dir: &Node) -> Result<Vec<(Meta, Seq)>> {
+        if dir.next_record().is_none() {
+            return Ok(vec![(dir.meta, Seq::END)]);
+        }
+        let mut sights = Vec::new();
+        let has_ended = self.follow(dir, |seq, change| {
+            sights.push((change.meta, seq));
+            true
+        })?;
+        if !has_ended
+            && let Some(home) = self.trail_of(dir)?.home()
+            && let Ok(Some(now)) = self.live_meta(home)
+        {
+            sights.extend(now.same_inode(&dir.meta).then_some((now, Seq::END)));
+        }
+        Ok(sights)
     }
 
     /// Why the listing or the attributes of a directory may be incomplete.
     pub fn directory_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
-        let is_unseen = dir.is_implied
-            || dir.later.changed_beneath
-            || self.outdated_since(dir)?.is_some()
-            || self.is_out_of_sight(dir)?;
-        if is_unseen || !self.has_gap_after(dir.at) {
-            return Ok(is_unseen.then_some(Doubt::Unseen));
+        if dir.is_implied || dir.later.changed_beneath || self.outdated_since(dir)?.is_some() {
+            return Ok(Some(Doubt::Unseen));
+        }
+        let vanished = self.out_of_sight(dir)?;
+        if vanished.is_some() || !self.has_gap_after(dir.at) {
+            return Ok(vanished);
         }
         // Captured changes to its entries move a directory's ctime too.
-        let seen = dir.next_record().unwrap_or(Seq::END);
-        if let Some(own) = self.gaps.with(dir.meta.ctime, dir.at, seen)
-            && (!own.cause.is_partial() || self.touched(dir)?.is_empty())
-            && !self.explains(&dir.meta, dir.at.seq)?
-        {
-            return Ok(Some(Doubt::Entries(own)));
+        let mut explained_by = dir.at.seq;
+        for (meta, seen) in self.sights_of(dir)? {
+            if let Some(own) = self.gaps.with(meta.ctime, dir.at, seen)
+                && (!own.cause.is_partial() || self.touched(dir)?.is_empty())
+                && !self.explains(&meta, explained_by)?
+            {
+                return Ok(Some(Doubt::Entries(own)));
+            }
+            explained_by = seen;
         }
         // The first change to its entries after a gap found the mtime that the gap left.
         let mut found = None;
