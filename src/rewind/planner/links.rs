@@ -138,8 +138,9 @@ impl Planner<'_> {
         if want.meta.has_other_names() && !live.meta.has_other_names() {
             self.found.linked.insert(live.meta.ino);
         }
-        let is_contested =
-            self.is_linked(live) && self.is_contested(live, Version::of(want, &file.extras));
+        // Each target has its own instant, and a file may have had one name at one and another at the next.
+        let is_contested = (self.is_linked(live) || self.goal.targets.len() > 1)
+            && self.is_contested(live, Version::of(want, &file.extras));
         if !is_contested && !live.meta.has_other_names() && self.covers(live) {
             return Ok(Reuse::Freely);
         }

@@ -198,8 +198,11 @@ impl<'a> RevertDraft<'a> {
         let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref()) else {
             return Ok(());
         };
-        let links = self.revived_links.get(&before.meta.ino);
-        for key in links.cloned().unwrap_or_default() {
+        let Some(links) = self.revived_links.get(&before.meta.ino).cloned() else {
+            return Ok(());
+        };
+        let own = self.key(&change.path, after.at.seq)?;
+        for key in links.into_iter().filter(|key| *key != own) {
             let has_edit = |it: &FileVersion<'_>| {
                 it.node.meta.same_inode(&before.meta) && it.node.at.seq > before.at.seq
             };
