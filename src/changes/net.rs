@@ -1,6 +1,6 @@
 //! The net change of several steps, without what others did between them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::change::{Difference, PathChange};
 use crate::error::Result;
@@ -27,9 +27,36 @@ pub fn net(history: &History, mut steps: Vec<Vec<PathChange>>) -> Result<Vec<Pat
             net.push(Some(joined));
         }
     }
-    let mut net: Vec<PathChange> = net.into_iter().flatten().collect();
+    let mut net = split_renames(net.into_iter().flatten().collect());
     net.sort_by(|one, other| one.path.cmp(&other.path));
     join_replacements(history, net)
+}
+
+/// A rename to a name whose file was deleted, or from one that was then made anew, is a deletion and an
+/// addition, as it is within one step. Otherwise a name that is in use would be listed as gone, or as new.
+fn split_renames(mut changes: Vec<PathChange>) -> Vec<PathChange> {
+    loop {
+        let paths_of = |wanted: Difference| -> HashSet<_> {
+            let changes = changes.iter().filter(|it| it.difference == wanted);
+            changes.map(|it| (it.path.clone(), it.is_dir())).collect()
+        };
+        let (deleted, added) = (paths_of(Difference::Deleted), paths_of(Difference::Added));
+        let clashes = |change: &mut PathChange| {
+            let is_in = |paths: &HashSet<_>, node: &Option<Node>| {
+                (node.iter()).any(|it| paths.contains(&(it.path.clone(), it.is_dir())))
+            };
+            matches!(change.difference, Difference::Renamed { .. })
+                && (is_in(&deleted, &change.after) || is_in(&added, &change.before))
+        };
+        let renames = Vec::from_iter(changes.extract_if(.., clashes));
+        if renames.is_empty() {
+            return changes;
+        }
+        for PathChange { before, after, .. } in renames {
+            changes.extend(before.map(PathChange::deleted));
+            changes.extend(after.map(PathChange::added));
+        }
+    }
 }
 
 /// A file that was deleted and one that came to its name later, by way of another, are one change.
