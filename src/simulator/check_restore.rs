@@ -87,6 +87,20 @@ impl Outcome<'_> {
         })
     }
 
+    /// Nothing tells a plan that another name of its file has moved unseen since the preview.
+    fn lists(&self, report: &Restored, path: &str) -> bool {
+        let inode = self
+            .before
+            .inode(path)
+            .filter(|_| self.is_unseen_newer(path));
+        let names = inode.into_iter().flat_map(|it| self.seen.names_of(it));
+        names.chain([path]).any(|name| lists(report, name))
+    }
+
+    fn is_unseen_newer(&self, path: &str) -> bool {
+        self.doubtful.covers(path) && self.newer().contains(path)
+    }
+
     /// What has changed, but for what a lack of room has left half done, and is named for that.
     fn changed(&self, report: &Restored) -> BTreeSet<&str> {
         let may_be_cut_short = self.is_short_of_room && !self.expected.is_all_or_nothing;
@@ -188,8 +202,13 @@ impl Outcome<'_> {
                 before.at(path),
                 after.at(path)
             );
+            // A cache is no work, so its removal after the preview does not keep it from coming back.
+            let is_cache_again = !before.has(path)
+                && format!("{path}/").contains("node_modules/")
+                && left(self.preview).any(|named| named == path);
             promise!(
-                lists(self.preview, path)
+                self.lists(self.preview, path)
+                    || is_cache_again
                     || (expected.is_all_or_nothing && self.is_near_newer(path)),
                 "a restore does no more than its preview showed",
                 "{path} was {:?}, and is {:?}",
@@ -329,7 +348,7 @@ impl Outcome<'_> {
         let (changed, touched) = (self.changed(report), before.touched(after));
         for path in &changed {
             promise!(
-                lists(report, path),
+                self.lists(report, path),
                 "a report lists all that was changed",
                 "it leaves out {path}"
             );
@@ -343,6 +362,7 @@ impl Outcome<'_> {
             let is_true = match &*done.action {
                 "create" => after.has(&done.path),
                 "remove" => before.has(&done.path) || is_in_moved,
+                _ if self.is_unseen_newer(&done.path) => continue,
                 _ => after.has(&done.path) || done.path.is_empty(),
             };
             promise!(

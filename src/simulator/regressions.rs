@@ -750,3 +750,60 @@ fn a_merge_brings_a_file_that_the_last_one_skipped_and_that_has_moved_since() {
     ];
     keeps_promises(PLAIN, &ops);
 }
+
+#[test]
+fn a_directory_with_a_record_of_its_own_is_still_doubted_after_a_gap() {
+    for end in [Restore("", Rewind(Time(0)), Nothing), Recover(0, 0)] {
+        keeps_promises(
+            PLAIN,
+            &[
+                Do(User, Chmod("app/src", 0o700)),
+                Unmount,
+                Do(User, Remove("app/src/a")),
+                BackUp([None; 4]),
+                end,
+            ],
+        );
+    }
+}
+
+#[test]
+fn a_directory_that_moved_and_then_vanished_unseen_is_doubted() {
+    for setup in [PLAIN, WITH_BASELINE] {
+        keeps_promises(
+            setup,
+            &[
+                Do(User, Move("notes", "app/node_modules/node_modules")),
+                Unmount,
+                Do(User, Move("app/node_modules", "lib/b")),
+                Look(0),
+            ],
+        );
+    }
+}
+
+#[test]
+fn a_revert_may_want_one_file_under_two_names_that_it_had_in_turn() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(Agent(2), Line("notes/a", 3, 10)),
+            Do(User, Link("notes/a", ".env")),
+            Do(Agent(2), Remove("notes/a")),
+            Do(Agent(2), Xattr(".env", 16)),
+            Restore("", Revert(SessionOf(0), Stop), Nothing),
+            Look(2),
+        ],
+    );
+}
+
+#[test]
+fn a_prompt_lists_no_name_as_gone_or_new_that_is_in_use_before_and_after() {
+    for edits in [
+        [Remove("app/.env"), Move("lib/a", "app/.env")],
+        [Move("app/.env", "app/c"), Write("app/.env", 10)],
+    ] {
+        let [first, second] = edits.map(|edit| Do(Agent(0), edit));
+        keeps_promises(PLAIN, &[Prompt(0), first, second, Look(0)]);
+    }
+}
