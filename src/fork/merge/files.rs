@@ -215,11 +215,16 @@ impl<'a> MergeDraft<'a> {
         let compared = same_contents(base.as_ref(), theirs.as_ref())
             .and_then(|is_unchanged| Ok((is_unchanged, self.is_as_base(name, base, ours)?)));
         let is_file = |it: &Version<'_>| it.as_ref().is_some_and(|it| it.node.is_file());
+        // A log that the fork has made into something else is its work.
+        let mut names = name
+            .into_iter()
+            .chain(theirs.iter().map(|it| &it.node.path));
+        let is_named_as_log = names.all(may_be_log);
         let reason = match (compared.split()?, base, ours, theirs) {
             (Ok((true, _)), ..) => return with_attributes(ours.clone(), &all),
             (Ok((_, true)), ..) => return with_attributes(theirs.clone(), &all),
             (Err(Doubt::Changing), ..) => return Err(Doubt::Changing.into()),
-            _ if name.is_none_or(may_be_log) && self.is_log(live) => {
+            _ if is_named_as_log && self.is_log(live) => {
                 self.kept_logs.push(live.clone());
                 return Ok(Outcome::Same);
             }
