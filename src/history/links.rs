@@ -192,9 +192,28 @@ impl Steps<'_> {
         Ok(steps)
     }
 
+    /// The names under which some steps have changed, moved or removed a file.
+    fn names_used(self, file: &Meta, steps: &BTreeSet<StepId>) -> Result<BTreeSet<RelPath>> {
+        let mut names = BTreeSet::new();
+        self.index.find_change(file.ino, Seq(0), |_, change| {
+            let counts = steps.contains(&change.by.step) && change.meta.same_inode(file);
+            // The name that a link is made from gets a record, but stays as it was.
+            let is_used = change.alters() || change.op.changes_name();
+            names.extend((counts && is_used).then(|| change.path.clone()));
+            None::<()>
+        })?;
+        Ok(names)
+    }
+
     /// The step's reach, and the other names in the same project of the files that it wrote to. It
-    /// changed those too, although no record names them.
-    pub fn reach_through_links(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+    /// changed those too, although no record names them. A name that the steps `together` have used counts
+    /// wherever it is, and even if it has gone since.
+    pub fn reach_through_links(
+        self,
+        span: &StepSpan,
+        scope: &[RelPath],
+        together: &BTreeSet<StepId>,
+    ) -> Result<Vec<Reach>> {
         let mut reach = self.reach(span, scope)?;
         let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
@@ -229,14 +248,13 @@ impl Steps<'_> {
                 files.contains_key(&meta.ino)
             })?;
             for (meta, own) in files.values() {
-                for name in links.of(meta.ino) {
-                    let then = self.history.node(name, own.before).split()?;
-                    if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
-                        && name.within_any(scope)
-                        && project_of(name) == project
-                    {
+                let mut names = self.names_used(meta, together)?;
+                names.extend((links.of(meta.ino).filter(|it| project_of(it) == project)).cloned());
+                for name in names.into_iter().filter(|name| name.within_any(scope)) {
+                    let then = self.history.node(&name, own.before).split()?;
+                    if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta)) {
                         others.push(Reach {
-                            path: name.clone(),
+                            path: name,
                             deep: false,
                             ..(*own).clone()
                         });

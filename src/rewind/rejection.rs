@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::history::text::HunkId;
 use crate::history::{History, Reach};
 use crate::progress;
-use crate::store::{Seq, StepSpan};
+use crate::store::{Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
 /// A step, and which of its changes to take back.
@@ -81,14 +81,18 @@ impl Between {
     }
 }
 
-fn whole_reach(history: &History, span: &StepSpan) -> Result<Vec<Reach>> {
+fn whole_reach(
+    history: &History,
+    span: &StepSpan,
+    rejected: &BTreeSet<StepId>,
+) -> Result<Vec<Reach>> {
     let steps = history.steps();
-    steps.reach_through_links(span, &[RelPath::root()])
+    steps.reach_through_links(span, &[RelPath::root()], rejected)
 }
 
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
-        let reach = whole_reach(history, &span)?;
+        let reach = whole_reach(history, &span, &[span.step.id].into())?;
         Self::of_reach(history, span, reach)
     }
 
@@ -110,7 +114,7 @@ impl Rejection {
         };
         let rejected = BTreeSet::from_iter(spans.iter().map(|span| span.step.id));
         let (since, mut kept) = (spans[0].first, Vec::new());
-        let reaches = progress::steps(&spans).map(|span| whole_reach(history, span));
+        let reaches = progress::steps(&spans).map(|span| whole_reach(history, span, &rejected));
         let reaches = reaches.collect::<Result<Vec<_>>>()?;
         let paths = reaches.iter().flatten().map(|reach| &reach.path);
         for span in history.steps().around(paths, since)? {

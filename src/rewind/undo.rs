@@ -308,7 +308,7 @@ fn before(history: &History, span: &StepSpan, scope: &StepScope<'_>) -> Result<G
     }
     let steps = history.steps();
     let inside = steps
-        .reach_through_links(span, from_ref(&scope.before))?
+        .reach_through_links(span, from_ref(&scope.before), &[span.step.id].into())?
         .into_iter();
     let beyond = scope.reach_beyond(history, span)?.into_iter();
     let targets = inside

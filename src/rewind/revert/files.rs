@@ -144,10 +144,6 @@ impl<'a> RevertDraft<'a> {
         if let (Some(before), None) = (&change.before, &change.after) {
             let revivals = self.revived.entry(change.path.clone()).or_default();
             revivals.push((before.at.seq..=at.seq, key.clone()));
-            if before.meta.has_other_names() {
-                let links = self.revived_links.entry(before.meta.ino).or_default();
-                links.push(key.clone());
-            }
         }
         let [mut before, after] =
             [&change.before, &change.after].map(|node| self.version(node.as_ref()));
@@ -187,45 +183,6 @@ impl<'a> RevertDraft<'a> {
             sides[0] = None;
         }
         self.merge_file(step, at, [&key, &shown], &sides)
-    }
-
-    /// Takes an edit out of the file's other names that were deleted later, and are to come back.
-    pub(super) fn take_back_in_deleted_links(
-        &mut self,
-        step: StepId,
-        change: &PathChange,
-    ) -> OrDoubt<()> {
-        let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref()) else {
-            return Ok(());
-        };
-        let Some(links) = self.revived_links.get(&before.meta.ino).cloned() else {
-            return Ok(());
-        };
-        let own = self.key(&change.path, after.at.seq)?;
-        for key in links.into_iter().filter(|key| *key != own) {
-            let has_edit = |it: &FileVersion<'_>| {
-                it.node.meta.same_inode(&before.meta) && it.node.at.seq > before.at.seq
-            };
-            let version = self.files.get(&key).and_then(|file| file.version.clone());
-            let Some(version) = version.filter(has_edit) else {
-                continue;
-            };
-            // If it was deleted in the middle of the change, all that it has of that goes.
-            let is_whole =
-                version.node.at.seq >= after.at.seq && after.meta.same_inode(&before.meta);
-            let base = if is_whole { after } else { &version.node };
-            if is_whole || version.node.at.seq < after.at.seq {
-                let [base, before] = [base, before].map(|node| self.version(Some(node)));
-                let shown = self.files[&key].place.clone();
-                self.merge_file(
-                    step,
-                    after.at,
-                    [&key, &shown],
-                    &[base, Some(version), before],
-                )?;
-            }
-        }
-        Ok(())
     }
 
     /// Whether the step moved an unrelated file over this one, and that has been edited since. Those

@@ -22,7 +22,7 @@ pub use git::GitChoice;
 pub use merged::{ForeignStep, revert_merged};
 pub use remotes::{is_only_exchange, keep_remotes};
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use super::choices::Choices;
@@ -32,7 +32,7 @@ use super::rejection::Rejection;
 use crate::error::Result;
 use crate::history::History;
 use crate::store::{Instant, Seq, StepId, StepSpan};
-use crate::sys::{Ino, RelPath};
+use crate::sys::RelPath;
 use crate::tree::{Doubt, Node, Split};
 
 #[derive(Debug)]
@@ -75,8 +75,6 @@ struct RevertDraft<'a> {
     /// The names that steps took away and the draft has brought back: when that was, and the key in
     /// `files`. A file that was renamed over another goes on under its old name.
     revived: BTreeMap<RelPath, Vec<(RangeInclusive<Seq>, RelPath)>>,
-    /// The keys of those that had other names, by inode.
-    revived_links: HashMap<Ino, Vec<RelPath>>,
     conflicts: Vec<Conflict>,
     walks: later::Walks,
 }
@@ -114,11 +112,6 @@ pub fn revert(
                 draft.doubt(&change.path, step, &doubt);
             }
         }
-        for (change, _) in changes.iter().filter(|(_, hunks)| hunks.is_none()) {
-            if let Err(doubt) = draft.take_back_in_deleted_links(step, change).split()? {
-                draft.doubt(&change.path, step, &doubt);
-            }
-        }
         draft.moves.append(&mut draft.new_moves);
     }
     touched.extend(draft.files.keys().cloned());
@@ -149,7 +142,6 @@ impl<'a> RevertDraft<'a> {
             new_moves: BTreeMap::new(),
             altered: BTreeSet::new(),
             revived: BTreeMap::new(),
-            revived_links: HashMap::new(),
             conflicts: Vec::new(),
             walks: Default::default(),
         })
