@@ -81,6 +81,9 @@ impl Restore<'_> {
         for (path, _) in &plan.finally {
             round.built.remove(path);
         }
+        // To change a directory's entries wipes out the ctime by which it was doubted.
+        let is_lasting = |(_, doubt): &(RelPath, Doubt)| matches!(doubt, Doubt::Entries(_));
+        (self.outcome.left).extend(plan.left.into_iter().filter(is_lasting));
         for (path, verb) in plan.summary {
             let changed = self.outcome.changed.entry(path.clone());
             // A move that has failed gives way to what a later round does in its place.
@@ -95,7 +98,8 @@ impl Restore<'_> {
 
     /// `last` is the plan that was not applied any more.
     fn conclude(mut self, last: Plan, applier: &Applier<'_>) -> RestoreOutcome {
-        let mut left = applier.unfinished(&last);
+        let mut left = std::mem::take(&mut self.outcome.left);
+        left.extend(applier.unfinished(&last));
         left.extend(last.left.clone().into_iter().chain(self.blocked(&last)));
         let changed = &mut self.outcome.changed;
         for (path, _) in last.finally {

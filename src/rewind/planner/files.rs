@@ -25,7 +25,8 @@ impl Planner<'_> {
     ) -> OrDoubt<()> {
         let Some((to, inode)) = self.homes.get(&inode_of(want)).cloned() else {
             let inode = self.first_name(path, want, have.as_ref(), visit)?;
-            if want.meta.has_other_names() {
+            // A name that is left as it is has nothing for the others to link to.
+            if want.meta.has_other_names() && self.plan.spared.last() != Some(path) {
                 self.homes.insert(inode_of(want), (path.clone(), inode));
             }
             return Ok(());

@@ -129,6 +129,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
         planner.clear_stash()?;
         planner.list_other_names()?;
         planner.note_unsearched();
+        planner.note_unmoved();
         let (mut plan, found) = (planner.plan, planner.found);
         if times == Times::Complete && !plan.left.values().all(Doubt::may_pass) {
             times = Times::Fresh;
@@ -367,6 +368,18 @@ impl Planner<'_> {
                 .entry(live.path.clone())
                 .or_insert(to.clone())
                 == to
+    }
+
+    /// What cannot get to its place stays where it is, and that path is not restored either.
+    fn note_unmoved(&mut self) {
+        for (from, to) in &self.found.claims {
+            let moves = |stash: &Stash| matches!(stash, Stash::Move(path) if path == from);
+            if let Some(doubt) = self.plan.left.get(to)
+                && !self.plan.stash.iter().any(moves)
+            {
+                self.plan.left.insert(from.clone(), doubt.clone());
+            }
+        }
     }
 
     /// Whether the goal says what is to be at a live path.
