@@ -235,9 +235,13 @@ impl History {
                     .is_some_and(|it| !matches!(it.op, Op::Blind(_)))
             });
             while let Some(entry) = entries.pop() {
-                // A new link would have left a record here.
-                let has_one_name = |it: &Change| it.op == Op::Data && !it.meta.has_other_names();
-                if !entry.change().is_some_and(has_one_name) {
+                // Any change through another name would have moved the ctime.
+                let leads_on = |it: &Change| {
+                    it.op == Op::Data
+                        && !it.meta.has_other_names()
+                        && held.is_some_and(|held| held.ctime == it.ctime_after)
+                };
+                if !entry.change().is_some_and(leads_on) {
                     all.extend(self.linked_writes(held, entry.seq, before)?);
                 }
                 held = entry.node_before().map(|node| node.meta);

@@ -91,6 +91,8 @@ struct StepWriter<'a> {
     /// The inodes that have got a name, and those that have lost their last.
     born: HashSet<Ino>,
     dead: HashSet<Ino>,
+    /// Those whose old version has its record.
+    changed: HashSet<Ino>,
 }
 
 impl StepWriter<'_> {
@@ -171,11 +173,13 @@ impl StepWriter<'_> {
         let (is_known, link) = (!self.born.insert(meta.ino), Op::Linked { adopted: false });
         Ok(match other {
             // No event tells of the file under its old name, so this may be the first record of the change.
-            Some(item) if !is_known && item.has_copy() => Change {
-                ctime_after: meta.ctime,
-                link: None,
-                ..self.destruction(link, path, item)?
-            },
+            Some(item) if !is_known && !self.changed.contains(&meta.ino) && item.has_copy() => {
+                Change {
+                    ctime_after: meta.ctime,
+                    link: None,
+                    ..self.destruction(link, path, item)?
+                }
+            }
             None if !(is_known && is_linked) => self.record(Op::Born, path, meta),
             _ => self.record(link, path, meta),
         })
@@ -199,10 +203,17 @@ impl StepWriter<'_> {
                     .extend(change.is_death().then_some(change.meta.ino));
                 change
             }
-            (UnseenKind::Changed(now), Some(item)) => Change {
-                ctime_after: now.ctime,
-                ..self.destruction(if now.is_file() { Op::Data } else { Op::Attr }, path, item)?
-            },
+            (UnseenKind::Changed(now), Some(item)) => {
+                self.changed.insert(now.ino);
+                Change {
+                    ctime_after: now.ctime,
+                    ..self.destruction(
+                        if now.is_file() { Op::Data } else { Op::Attr },
+                        path,
+                        item,
+                    )?
+                }
+            }
             (
                 UnseenKind::Compared {
                     now: Some(now),
@@ -258,6 +269,7 @@ pub fn write_step(
         by: Author::default(),
         born: HashSet::new(),
         dead: HashSet::new(),
+        changed: HashSet::new(),
     };
     let inode_of = |finding: &UnseenChange| {
         Ok(writer
