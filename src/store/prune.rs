@@ -168,7 +168,10 @@ impl Prune<'_> {
                     Conversation::Turn(turn) => has_work(turn.session, turn.prompt)?,
                     Conversation::Retried { .. } => entry.time > ended,
                 },
-                Event::Session { id, .. } if needs.sessions.contains(id) => true,
+                // One that goes on must be found again by the next daemon.
+                Event::Session { id, .. } if needs.sessions.contains(id) || entry.time > ended => {
+                    true
+                }
                 Event::Step(step) => {
                     needs.steps.contains(&step.id)
                         || may_be_alive(&entry)
