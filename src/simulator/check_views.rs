@@ -33,12 +33,18 @@ impl<'a> Difference<'a> {
         if between.any(|path| own.iter().any(|own| overlap(path, own))) {
             return None;
         }
-        let paths = &before.differences(after) & &own;
+        let mut paths = &before.differences(after) & &own;
+        let doubtful = record.doubtful(record.events[first].op);
+        // Only the tree could say that such a change was made, and it has changed unseen since.
+        if record.cut_short.contains(&last) {
+            paths
+                .retain(|path| before.has(path) || record.tree.has(path) || !doubtful.covers(path));
+        }
         Some(Self {
             before,
             after,
             paths,
-            doubtful: record.doubtful(record.events[first].op),
+            doubtful,
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::scenario::{Actor, Earlier, SKIPPED};
-use super::snapshot::{Inode, Snapshot, overlap, parent, within};
+use super::snapshot::{Inode, Snapshot, join, overlap, parent, within};
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
 
@@ -62,6 +62,8 @@ pub struct Record {
     /// Some times were on the clock twice, or lie ahead of it.
     pub was_clock_set_back: bool,
     pub has_baseline: bool,
+    /// The events just before a crash that lost the outcome of their last change.
+    pub cut_short: BTreeSet<usize>,
     /// Nothing was mounted for a while.
     pub has_gap: bool,
     /// The disk or the quota is full, so a change may be refused.
@@ -200,7 +202,7 @@ impl Record {
     }
 
     /// For an instant between unseen changes, the trees that went before it in that gap. The baseline
-    /// dates a change by the last time that its file or directory shows, and a new cache by the end of
+    /// dates a change by the last time that its file or directory shows, which a restore moves too, and a new cache by the end of
     /// the gap, so it may give any of them.
     pub fn blurred_with(&self, op: Earlier) -> Vec<Rc<Snapshot>> {
         let (earlier, later) = self.events.split_at(self.moments[op].events);
@@ -209,7 +211,7 @@ impl Record {
         let mut touched = earlier.clone().flat_map(Event::touched);
         let is_blurred = self.has_baseline
             && self.moments[op].is_in_gap
-            && (later.iter().any(|it| is_unseen(&it))
+            && (later.iter().any(|it| self.moments[it.op].is_in_gap)
                 || touched.any(|it| it.contains("node_modules")));
         let trees = earlier.flat_map(Event::trees).filter(|_| is_blurred);
         trees.cloned().collect()
@@ -240,7 +242,13 @@ impl Record {
         if self.has_gap && touched.any(|path| within(path, SKIPPED)) {
             paths.insert(SKIPPED.into());
         }
-        let paths = self.related(paths, first);
+        let mut paths = self.related(paths, first);
+        // What came into a directory unseen may have been there under its other names.
+        for path in paths.clone() {
+            let name = path.rsplit('/').next().unwrap_or_default();
+            let dirs = self.related([parent(&path).to_owned()].into(), first);
+            paths.extend(dirs.iter().map(|dir| join(dir, name)));
+        }
         let listings = paths.iter().map(|path| parent(path).to_owned());
         Doubtful {
             listings: self.related(listings.chain(stirred).collect(), first),

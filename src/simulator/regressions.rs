@@ -807,3 +807,116 @@ fn a_prompt_lists_no_name_as_gone_or_new_that_is_in_use_before_and_after() {
         keeps_promises(PLAIN, &[Prompt(0), first, second, Look(0)]);
     }
 }
+
+#[test]
+fn a_revert_takes_an_edit_out_of_a_link_that_it_also_brings_back() {
+    for edit in [Save(".env", 1, 11), Move(".env", "lib/c"), Remove(".env")] {
+        let edits = [edit, Line("notes/a", 5, 12)];
+        for [first, second] in [edits, [edits[1], edits[0]]] {
+            keeps_promises(
+                PLAIN,
+                &[
+                    Do(User, Link("notes/a", ".env")),
+                    Do(Agent(0), first),
+                    Do(Agent(0), second),
+                    Restore("", Revert(SessionOf(1), Stop), Nothing),
+                    TakeBack,
+                ],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_directory_that_cannot_move_back_is_named_where_it_stays() {
+    let newer = AtTerminal(User, Append("app/src/a", 19));
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("app/src", "src")),
+            Restore("app", Rewind(Time(0)), Nothing),
+            Restore("", Rewind(Time(0)), newer),
+        ],
+    );
+}
+
+#[test]
+fn a_log_that_the_fork_has_renamed_and_edited_is_merged() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("app/.env", "app/run.log")),
+            Fork(1),
+            Do(User, Move("try/run.log", "try/c")),
+            Do(User, Line("app/run.log", 9, 29)),
+            Do(User, Line("try/c", 3, 32)),
+            Merge(Stop, true),
+        ],
+    );
+}
+
+#[test]
+fn a_session_keeps_its_prompt_across_gc_and_a_remount() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(Agent(0), Move("app/src/b", "lib/src")),
+            Do(Agent(1), Commit("app", 11)),
+            GcBefore(1),
+            Prompt(0),
+            Unmount,
+            Mount,
+            Do(Agent(0), Ends("lib/src", 20)),
+        ],
+    );
+}
+
+#[test]
+fn a_restore_keeps_the_doubt_whose_evidence_it_wipes_out() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/a", "app/src/run.log/doc")),
+            Crash,
+            Do(User, Xattr("app/src", 14)),
+            Restore("", RewindPath(Time(0), "app/src"), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn an_unseen_link_does_not_hide_an_edit_that_a_crash_followed() {
+    let link = Do(User, Link("app/src/b", "lib/b"));
+    keeps_promises(
+        WITH_BASELINE,
+        &[Do(User, Append("app/src/b", 11)), Crash, link, Look(0)],
+    );
+}
+
+#[test]
+fn blame_follows_a_write_through_a_link_that_was_made_unseen() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Write("app/c", 13)),
+            Unmount,
+            Do(User, Link("app/c", "b")),
+            Mount,
+            Do(User, Write("b", 21)),
+            Do(User, Remove("b")),
+        ],
+    );
+}
+
+#[test]
+fn no_name_is_linked_to_one_that_newer_work_has_kept() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("lib/a", "lib/b")),
+            Do(User, Link("lib/a", "notes/c/doc")),
+            Do(User, Append("lib/b", 22)),
+            Restore("", Undo, OnPage(User, Move("notes/c", "notes/src"))),
+        ],
+    );
+}

@@ -36,8 +36,14 @@ fn catching(run: impl FnOnce() -> Checked) -> Checked {
 pub fn replay(setup: Setup, ops: &[Op]) -> Checked {
     catching(|| {
         let mut world = World::new(setup)?;
-        ops.iter().try_for_each(|&op| world.apply(op))?;
-        world.finish()
+        let applied = ops.iter().try_for_each(|&op| world.apply(op));
+        let mut checked = applied.and_then(|()| world.finish());
+        if let Err(fault) = &mut checked
+            && variable("REWINDFS_RECORDS", 0) > 0
+        {
+            fault.detail = format!("{}\n{}", fault.detail, world.records()?);
+        }
+        checked
     })
 }
 

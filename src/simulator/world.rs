@@ -21,7 +21,8 @@ use super::scenario::{
 };
 use super::snapshot::{Snapshot, join, within};
 use super::spell::Speller;
-use crate::api::Time;
+use crate::api::{Time, UseError};
+use crate::store::Seq;
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
 
@@ -42,6 +43,7 @@ pub struct World {
     is_disk_full: bool,
     is_quota_full: bool,
     server_appends: Option<u32>,
+    is_over: bool,
 }
 
 impl World {
@@ -61,6 +63,7 @@ impl World {
             is_disk_full: false,
             is_quota_full: false,
             server_appends: None,
+            is_over: false,
         };
         world
             .run_program(None, |program| program.lay_out())
@@ -228,6 +231,7 @@ impl World {
         }
         let root = self.machine.stand_in("");
         match op {
+            _ if self.is_over => {}
             Op::Do(actor, edit) => self.command(actor, &[edit])?,
             Op::DoBoth(actor, one, other) => self.command(actor, &[one, other])?,
             Op::Prompt(agent) if self.is_mounted() => {
@@ -310,6 +314,8 @@ impl World {
         if self.op().is_multiple_of(2) {
             self.machine.write_outcomes();
         } else {
+            let last = self.record.events.len().checked_sub(1);
+            self.record.cut_short.extend(last);
             self.machine.wait(3 * SECOND);
         }
         self.machine.crash();
@@ -376,7 +382,8 @@ impl World {
             "only a restore changes files",
             "{changed:?} changed"
         );
-        if self.is_mounted() && !self.record.is_short_of_room && self.attempt.is_none() {
+        let is_plain = !self.record.is_short_of_room && self.attempt.is_none() && !self.is_over;
+        if self.is_mounted() && is_plain {
             super::check_blame::check(&self.record, &self.machine.stand_in(""))?;
             if let Some(appends) = self.server_appends {
                 super::server::check(&mut self.machine, appends)?;
@@ -385,6 +392,33 @@ impl World {
         let problems = commands::verify(&self.machine.stand_in(""))?;
         promise!(problems.is_empty(), "the store is sound", "{problems:?}");
         Ok(())
+    }
+
+    /// History's records, one to a line.
+    pub fn records(&self) -> crate::error::Result<String> {
+        let (history, mut lines) = (
+            Machine::client_of(&self.machine.root)?.history()?,
+            Vec::new(),
+        );
+        history.index.scan(Seq(0), Seq::END, |entry| {
+            let what = match entry.change() {
+                Some(it) => format!(
+                    "{} {:?} {} {:?} links {} ctime {} to {} unseen {:?}",
+                    it.by.step,
+                    it.op,
+                    it.path,
+                    it.meta.ino,
+                    it.meta.nlink,
+                    it.meta.ctime.0,
+                    it.ctime_after.0,
+                    it.unseen
+                ),
+                None => format!("{:.150}", format!("{:?}", entry.event)),
+            };
+            lines.push(format!("{} {} {what}", entry.seq.0, entry.time.0));
+            Ok(())
+        })?;
+        Ok(lines.join("\n"))
     }
 
     fn speller(&self) -> Speller<'_> {
@@ -597,6 +631,12 @@ impl World {
             self.finish_killed_restore()?;
         }
         let before = self.read_tree();
+        // It names the step and the path. The record has no event for half of a revert, so the scenario ends.
+        let cause = committed.as_ref().err().and_then(|err| err.cause());
+        if self.is_disk_full && matches!(cause, Some(UseError::CannotRollBack { .. })) {
+            self.is_over = true;
+            return Ok(());
+        }
         conversations.check(typed, &committed)?;
         if !is_killed && !matches!(committed, Ok(Some(_))) {
             let changed = before.differences(&self.record.tree);
@@ -689,7 +729,7 @@ impl World {
             } => self.record.was_clock_set_back && !when.starts_with('s'),
             // No real Codex is asked, and that agent's transcript is in another's format.
             Typed::Retry { agent, .. } if AGENTS[*agent] == "codex" => {
-                matches!(err.cause(), Some(crate::api::UseError::CannotRetry { .. }))
+                matches!(err.cause(), Some(UseError::CannotRetry { .. }))
             }
             _ => false,
         };
