@@ -98,15 +98,19 @@ fn stays_at<'a>(
     Ok(stays)
 }
 
-/// At least those after `since` that concern the paths, oldest first.
+/// At least those after `since` that concern the paths, oldest first. One that was undone next is left out,
+/// and so is that undo.
 fn restores<'p>(
     history: &History,
     paths: impl IntoIterator<Item = &'p RelPath>,
     since: Seq,
 ) -> Result<Restores> {
-    let (steps, mut restores) = (history.steps(), Vec::new());
+    let (steps, mut restores) = (history.steps(), Restores::new());
     for span in steps.around(paths, since)?.into_iter().rev() {
-        if !matches!(span.step.kind, StepKind::Command | StepKind::Unseen { .. }) {
+        let is_undone = |(last, _): &mut (StepSpan, _)| matches!(span.step.kind, StepKind::Undo { of, .. } if of == last.step.id);
+        if !matches!(span.step.kind, StepKind::Command | StepKind::Unseen { .. })
+            && restores.pop_if(is_undone).is_none()
+        {
             let bounds = steps.bounds(&span)?.into();
             restores.push((span, bounds));
         }
