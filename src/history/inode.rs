@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::History;
 use crate::error::Result;
-use crate::store::{Change, Entry, Instant, Op, Seq};
+use crate::store::{Change, Entry, EntryKind, Instant, Op, Seq};
 use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp, clock};
 use crate::tree::{Doubt, Extras, Node, OrDoubt};
 
@@ -94,7 +94,11 @@ impl History {
         let Some((first, root)) = node.later.first.as_ref().zip(root) else {
             return Ok(None);
         };
-        let since = node.at.time.min(first.time).plus(-clock::SECOND);
+        let since = match self.index.last_of_kind(EntryKind::ClockStep, Seq::END)? {
+            // That ctime may then be any.
+            Some(step) if step.seq > node.at.seq => Timestamp(0),
+            _ => node.at.time.min(first.time).plus(-clock::SECOND),
+        };
         let mut memo = self.strays.0.lock();
         if memo.as_ref().is_none_or(|scan| scan.since > since) {
             // A second search takes in all of history, so that there is no third.
