@@ -85,6 +85,9 @@ impl Restore<'_> {
         let is_lasting = |(_, doubt): &(RelPath, Doubt)| matches!(doubt, Doubt::Entries(_));
         (self.outcome.left).extend(plan.left.into_iter().filter(is_lasting));
         for (path, verb) in plan.summary {
+            if verb == Verb::Remove && applier.failed_last.contains(&path) {
+                continue;
+            }
             let changed = self.outcome.changed.entry(path.clone());
             // A move that has failed gives way to what a later round does in its place.
             let has_failed = !applier.placed.contains(&path);

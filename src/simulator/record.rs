@@ -64,6 +64,8 @@ pub struct Record {
     pub has_baseline: bool,
     /// The events just before a crash that lost the outcome of their last change.
     pub cut_short: BTreeSet<usize>,
+    /// A retry has taken back prompts that had no net change, which no event shows.
+    pub has_empty_retry: bool,
     /// Nothing was mounted for a while.
     pub has_gap: bool,
     /// The disk or the quota is full, so a change may be refused.
@@ -236,6 +238,20 @@ impl Record {
                 paths.extend(tree.touched(&event.after).into_iter().map(str::to_owned));
                 stirred.extend(tree.stirred_dirs(&event.after).map(str::to_owned));
             }
+        }
+        // A ctime that a lost outcome has left on a file shows under its other names.
+        for event in self.cut_short.range(first..).map(|&at| &self.events[at]) {
+            let is_shared = |path: &&str| {
+                let inode = event.before.inode(path);
+                inode.is_some_and(|it| event.before.names_of(it).count() > 1)
+            };
+            paths.extend(
+                event
+                    .touched()
+                    .into_iter()
+                    .filter(is_shared)
+                    .map(str::to_owned),
+            );
         }
         // Changes there leave no record, so the gap of a crash may begin before them.
         let mut touched = self.events_since(since).iter().flat_map(Event::touched);

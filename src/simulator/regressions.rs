@@ -920,3 +920,47 @@ fn no_name_is_linked_to_one_that_newer_work_has_kept() {
         ],
     );
 }
+
+#[test]
+fn a_link_is_found_after_the_clock_was_set_back() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/b", "lib/doc")),
+            Do(Agent(0), Truncate("lib/doc", 20)),
+            SetClock(-3600),
+            Restore("", Revert(Step(1), Stop), Nothing),
+            Restore("", Rewind(Before(1)), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn undoing_a_merge_leaves_the_one_before_it_in_effect() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Fork(0),
+            Do(User, Append("try/src/a", 25)),
+            Do(User, Write("try/src/c", 26)),
+            Do(User, Append("app/src/a", 28)),
+            Merge(Ours, false),
+            Do(User, Line("try/src/c", 1, 31)),
+            Do(User, Remove("app/src")),
+            Merge(Theirs, true),
+        ],
+    );
+}
+
+#[test]
+fn a_directory_that_newer_work_has_kept_is_not_called_removed() {
+    let newer = AtTerminal(Agent(0), Write("b/.env", 16));
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Unmount,
+            Do(User, Mkdir("b")),
+            Restore("", RewindUnseen(Time(0)), newer),
+        ],
+    );
+}

@@ -181,6 +181,7 @@ impl Speller<'_> {
                 };
                 Some((typed, Expected::revert_hunk(record, &events, path, lines)))
             }),
+            Request::Retry(..) if record.has_empty_retry => None,
             Request::Retry(op, settle) => self
                 .work(Work::PromptOf(op))?
                 .and_then(|it| self.retry(it, settle)),

@@ -689,6 +689,8 @@ impl World {
             ),
             ..fault
         })?;
+        self.record.has_empty_retry |= matches!(typed, Typed::Retry { .. })
+            && report.as_ref().is_some_and(|it| it.step.is_none());
         let is_redo = matches!(typed, Typed::Undo { is_redo: true });
         let undid = preview.target.filter(|_| !is_redo);
         self.record_restore(
