@@ -118,6 +118,15 @@ impl Importer {
                 _ => blind.push((Blind::Beneath, path)),
             }
         }
+        // An earlier snapshot may have brought what had been deleted since.
+        let is_listed = |path| {
+            history
+                .inodes
+                .binary_search_by(|it| it.path.cmp(path))
+                .is_ok()
+        };
+        let unlisted = unlike.iter().filter(|path| !is_listed(path));
+        blind.extend(unlisted.map(|path| (Blind::Beneath, path)));
         if !sys::is_root() {
             let root = history.root();
             numbers.owners = [(root.uid, root.gid), (sys::uid(), sys::gid())];

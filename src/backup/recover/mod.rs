@@ -12,7 +12,7 @@ mod place;
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use fetch::{Fetcher, WRITING, mtime_of};
@@ -174,8 +174,8 @@ impl Recovery<'_> {
     }
 }
 
-/// The paths of the list that the directory does not have in that version. If the list is that of an
-/// earlier snapshot, only a file's mtime tells.
+/// The paths that the directory does not have as the list has them. If the list is that of an
+/// earlier snapshot, only the mtime and the mode tell.
 fn unlike(
     fetcher: &Fetcher<'_>,
     list: &[SavedInode],
@@ -184,18 +184,23 @@ fn unlike(
 ) -> BTreeSet<RelPath> {
     let older = BTreeSet::from_iter(recovered.older.iter().map(|(path, _)| path));
     let is_named = |path: RelPath| older.contains(&path) || recovered.missing.contains_key(&path);
-    let has_mtime = |SavedInode { path, meta, .. }: &SavedInode| {
+    let has_stamp = |SavedInode { path, meta, .. }: &SavedInode| {
         let found = fetcher.placer.dir.join(path.as_path()).symlink_metadata();
-        found.is_ok_and(|found| mtime_of(&found) == meta.mtime)
+        // The top directory was there before, and has its mode from no snapshot.
+        found.is_ok_and(|found| {
+            mtime_of(&found) == meta.mtime && (path.is_root() || found.mode() == meta.mode)
+        })
     };
     let is_unlike = |it: &&SavedInode| {
         it.share != Share::Regenerable
             && (it.path.ancestors().chain([RelPath::root()]).any(is_named)
-                || !(is_exact || (fetcher.has(it) && has_mtime(it))))
+                || !(is_exact || (fetcher.has(it) && has_stamp(it))))
     };
     list.iter()
         .filter(is_unlike)
-        .map(|it| it.path.clone())
+        .map(|it| &it.path)
+        .chain(older.iter().copied())
+        .cloned()
         .collect()
 }
 
