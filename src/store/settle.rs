@@ -7,7 +7,7 @@ use super::{Body, Change, Event, Held, Instant, Layout, Op};
 use crate::sys::clock::SECOND;
 use crate::sys::{Access, Alter, Cursor, Meta, RelPath, Timestamp};
 
-/// A ctime this soon after the intent is the change's own. A later one is someone else's.
+/// A ctime this near the intent is the change's own. Any other is someone else's.
 const OWN_CHANGE_WITHIN: i64 = SECOND;
 
 /// This file says how long the journal is sure to be whole: for the boot that it names, or always.
@@ -89,7 +89,7 @@ pub fn settle(
     }
 
     let mut look = |path: &RelPath| cursor.meta(path).ok().flatten();
-    let own = |time: Timestamp| is_whole && time <= at.time.plus(OWN_CHANGE_WITHIN);
+    let own = |time: Timestamp| is_whole && time.0.abs_diff(at.time.0) <= OWN_CHANGE_WITHIN as u64;
     for change in &changes {
         let place = match &change.op {
             Op::MovedOut { to, .. } if outcome.done => to,
@@ -101,8 +101,9 @@ pub fn settle(
             |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
         let ctime = match now {
             Some(now) if own(now.ctime) || untouched(&now) => now.ctime,
-            // It has gone unseen since, and no copy from before may pass for what the change left.
-            None if change.alters() => at.time.max(change.meta.ctime.plus(1)),
+            Some(now) if now.ctime == change.meta.ctime => now.ctime,
+            // It has changed or gone unseen since, and no copy from before may pass for what the change left.
+            _ if change.alters() => at.time.max(change.meta.ctime.plus(1)),
             _ => change.meta.ctime,
         };
         let dir_ctime = look(&change.path.parent()).map(|dir| dir.ctime);
