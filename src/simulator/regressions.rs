@@ -964,3 +964,62 @@ fn a_directory_that_newer_work_has_kept_is_not_called_removed() {
         ],
     );
 }
+
+#[test]
+fn no_copy_passes_for_what_a_change_left_just_before_a_crash() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Do(User, Append("app/src/a", 10)),
+            Crash,
+            Do(User, Append("app/src/a", 12)),
+            Mount,
+            Fork(1),
+        ],
+    );
+}
+
+#[test]
+fn a_time_is_unclear_as_soon_as_the_clock_has_been_set_back_again() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Ends("lib/a", 10)),
+            SetClock(-1),
+            Do(User, Line("lib/a", 10, 12)),
+            Do(User, Line("app/src/a", 1, 13)),
+            Wait(5),
+            Do(User, Line("app/src/b", 1, 14)),
+            SetClock(-180_000),
+            Fork(5),
+        ],
+    );
+}
+
+#[test]
+fn a_preview_is_shown_again_if_what_it_moves_has_taken_another_of_its_paths() {
+    let newer = OnPage(Agent(2), Move("lib/b", "lib/a"));
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Save("lib/a", 4, 12)),
+            Do(User, Move("lib/a", "app/.env")),
+            Do(User, Move("notes", "lib/b")),
+            Restore("", Rewind(Before(0)), newer),
+        ],
+    );
+}
+
+#[test]
+fn an_earlier_snapshots_list_does_not_give_a_directory_its_old_mode() {
+    keeps_promises(
+        PLAIN,
+        &[
+            BackUp([None, None, Some(Write("app/src/b", 15)), None]),
+            BackUp([None; 4]),
+            Do(User, Chmod("app/src", 0o700)),
+            BackUp([None; 4]),
+            Recover(110, 1),
+        ],
+    );
+}

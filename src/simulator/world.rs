@@ -710,7 +710,13 @@ impl World {
         let (step, cause) = match report {
             Some(report) if report.rolled_back => (report.step, Cause::RolledBack),
             Some(report) => (report.step, cause),
-            None => (self.machine.last_step(), cause),
+            // What its recheck has found is a later step.
+            None => {
+                let steps = commands::steps(&self.machine.stand_in("")).unwrap_or_default();
+                let command = format!("restore-{}", self.op());
+                let own = steps.into_iter().find(|step| step.command == command);
+                (own.map(|step| step.id).or(self.machine.last_step()), cause)
+            }
         };
         if step.is_some() {
             self.record.events.push(self.event(step, cause, before));

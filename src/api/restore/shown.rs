@@ -87,7 +87,7 @@ impl Shown {
             .chain(git.beyond(&self.git))
             .next();
         // What is only moved is not replaced, but it has been renamed since if it comes from elsewhere.
-        let is_renamed = |verb: &Verb| matches!(verb, Verb::Move { from } if !self.paths.covers(from) && !newer.is_noise(from));
+        let is_renamed = |verb: &Verb| matches!(verb, Verb::Move { from } if (!self.paths.covers(from) || newer.has_path(from)) && !newer.is_noise(from));
         if !inside.is_empty() || outside.is_some() || prepared.plan.summary.values().any(is_renamed)
         {
             return Ok(true);

@@ -9,6 +9,7 @@ use jiff::tz::TimeZone;
 use super::{HistoryError, Instants};
 use crate::error::{Error, Result};
 use crate::store::{Instant, PromptId, Seq, WorkId};
+use crate::sys::clock::SECOND;
 use crate::sys::{RelPath, Timestamp};
 
 pub use spelling::{Spelling, When, parse};
@@ -141,8 +142,10 @@ impl Instants<'_> {
             let next = next.filter(|entry| entry.seq <= era.end);
             let mut neighbours = previous.iter().chain(&next);
             let is_near = neighbours.any(|it| it.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
-            let is_current = era.end == Seq::END;
-            if (is_current && time <= Timestamp::now()) || (!is_current && is_near) {
+            // The clock may have been set back since the last record.
+            let (now, last) = (Timestamp::now(), self.index.progress()?.last);
+            let is_current = era.end == Seq::END && (time <= now || last.time <= now.plus(SECOND));
+            if (is_current && time <= now) || (!is_current && is_near) {
                 candidates.push(at);
             } else if !is_current && next.is_some() {
                 earlier = Some(at);
