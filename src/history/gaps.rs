@@ -321,7 +321,7 @@ impl History {
                         && let mtime = Timestamp::saturating(mtime)
                         && let Some(gap) = self.gaps.with(mtime, dir.at, entry.seq)
                         && !gap.cause.is_partial()
-                        && gap.to <= entry.time
+                        && !(gap.from..gap.to).contains(&entry.time)
                         && !self.accounts_for_mtime(dir, mtime, entry.seq)?
                     {
                         found = Some(Doubt::Entries(gap));

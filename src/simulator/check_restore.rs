@@ -246,7 +246,11 @@ impl Outcome<'_> {
             let is_named = left(report)
                 .chain(uncovered())
                 .any(|named| overlap(path, named));
-            let is_newer = self.is_left_to_newer(path, wanted.as_ref(), is_done);
+            // The ctime that a lost outcome has left under another name passes for newer work.
+            let has_lost_name =
+                |inode| after.names_of(inode).count() < before.names_of(inode).count();
+            let is_newer = self.is_left_to_newer(path, wanted.as_ref(), is_done)
+                || (self.report.is_none() && after.inode(path).is_some_and(has_lost_name));
             let detail = || format!("{path} should be {wanted:?}, and is {:?}", after.at(path));
             promise!(!is_done || is_newer, "exit 0 means equal", "{}", detail());
             promise!(

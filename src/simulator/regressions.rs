@@ -1023,3 +1023,18 @@ fn an_earlier_snapshots_list_does_not_give_a_directory_its_old_mode() {
         ],
     );
 }
+
+#[test]
+fn a_change_after_the_clock_was_set_back_does_not_hide_a_gaps_deletion() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Unmount,
+            Do(User, Remove("app/src/b")),
+            Mount,
+            SetClock(-3600),
+            Do(User, Save("app/src/a", 2, 21)),
+            Look(0),
+        ],
+    );
+}
