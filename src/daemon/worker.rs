@@ -169,7 +169,7 @@ impl Worker {
         listener: UnixListener,
     ) -> Result<()> {
         let (overlay, store) = (&self.overlay, self.service.store());
-        let closed = store.read(|index| index.last_closed())?;
+        let (closed, has_died) = store.read(|index| index.last_closed())?;
         let closed = (start == ConnectionKind::Takeover).then_some(closed);
         let listed =
             handover::inherit(&overlay.files, listed, closed).context("cannot scan the tree")?;
@@ -203,7 +203,8 @@ impl Worker {
             connection.fail_lost_requests(|| worker.probe())
         })?;
         self.spawn("catch-up", move |worker| {
-            Inherited(&worker.overlay.files).catch_up(&listed)
+            let has_failures = has_died && worker.connection.wait().fails_lost_requests();
+            Inherited(&worker.overlay.files).catch_up(&listed, has_failures)
         })?;
 
         self.spawn("beneath", |worker| {

@@ -49,6 +49,11 @@ impl Connection {
         }
     }
 
+    /// Whether requests that a dead worker had taken end with an error.
+    pub fn fails_lost_requests(&self) -> bool {
+        self.unanswered.is_some()
+    }
+
     pub fn fail_lost_requests<T>(&self, probe: impl FnOnce() -> T) {
         let Some(device) = &self.unanswered else {
             return;

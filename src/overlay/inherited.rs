@@ -14,10 +14,13 @@ use super::files::KernelInodes;
 use super::name_file::Listed;
 use super::stale::Stale;
 use crate::recorder::{Inodes, Name};
+use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{self, Dir, Ino, Meta, RelPath, Timestamp};
 
 /// The kernel is told of this many files at a time, so that nothing urgent waits behind all of them.
 const BATCH: usize = 512;
+/// Other requests may have been recorded for this long between a change and its reply.
+const LONGEST_REPLY: i64 = 2 * SECOND;
 /// Renames from beneath can leave a loop.
 const MOST_DEPTH: usize = 1 << 16;
 
@@ -152,11 +155,29 @@ impl Inherited<'_> {
         Some(has_changed)
     }
 
+    /// The last worker may have noted a directory's new name, of which the kernel never heard. That was the
+    /// last change to its parent, since the request held the parent's lock.
+    fn outdate_last_arrival(self, parent: Ino) {
+        let Ok(dir) = self.0.dir(parent) else { return };
+        let changed = self.0.recorder.ctime_of(&dir);
+        for name in Dir::of(&dir).list().unwrap_or_default() {
+            let meta = self.0.recorder.tree.numbering.at(&dir, &name);
+            if meta.is_ok_and(|it| it.is_dir() && (it.ctime.0 - changed.0).abs() <= FILE_CLOCK_LAG)
+            {
+                self.0.stale.push(Stale::Entry(parent, name));
+            }
+        }
+    }
+
     /// Brings the kernel's caches in line with the disk, while requests are served.
-    pub fn catch_up(self, listed: &[Listed]) {
+    ///
+    /// With `has_failures`, the kernel takes the last worker's last requests to have failed, although they
+    /// may have been carried out.
+    pub fn catch_up(self, listed: &[Listed], has_failures: bool) {
         let Some(since) = self.0.table.lock().name_file.unchecked_since() else {
             return;
         };
+        let since = since.plus(-LONGEST_REPLY * i64::from(has_failures));
         let kept = self.drop_files();
         let dirs = listed.iter().filter(|it| it.is_dir).map(|it| it.ino);
         let mut due = Vec::from_iter([Ino::ROOT].into_iter().chain(dirs));
@@ -172,6 +193,9 @@ impl Inherited<'_> {
         let children = listed.iter().filter(|it| changed.contains(&it.parent));
         for ino in children.map(|it| it.ino).chain(kept) {
             self.recall_with(ino, false);
+        }
+        for &dir in changed.iter().filter(|_| has_failures) {
+            self.outdate_last_arrival(dir);
         }
         self.0.stale.flush();
         if !self.0.stale.has_ended() {

@@ -190,12 +190,12 @@ impl Index {
         )
     }
 
-    /// When capture last ended.
-    pub fn last_closed(&self) -> Result<Timestamp> {
+    /// When capture last ended, and whether by a crash.
+    pub fn last_closed(&self) -> Result<(Timestamp, bool)> {
         let last = self.last_of_kind(EntryKind::Capture, Seq::END)?;
         Ok(match last.map(|entry| entry.event) {
-            Some(Event::Closed { at, .. }) => at,
-            _ => Timestamp::default(),
+            Some(Event::Closed { at, crashed }) => (at, crashed),
+            _ => Default::default(),
         })
     }
 
