@@ -353,9 +353,9 @@ impl<'a> Fetcher<'a> {
                 if found.is_dir() && damaged.iter().any(|it| inner.within(it)) {
                     continue;
                 }
-                let mtime = mtime_of(&found);
+                let stamp = (found.len(), mtime_of(&found), found.mode());
                 let is_same =
-                    |it: &SavedInode| (it.meta.size, it.meta.mtime) == (found.len(), mtime);
+                    |it: &SavedInode| (it.meta.size, it.meta.mtime, it.meta.mode) == stamp;
                 if !(is_chosen || (found.is_file() && listed.is_some_and(is_same))) {
                     self.progress.older.push((path.clone(), snapshot.time));
                 }
