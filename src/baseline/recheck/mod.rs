@@ -54,8 +54,25 @@ pub fn recheck_all(
         Ok(())
     })?;
     for number in 0..rechecks.len() {
-        let (findings, new) = compare_until_sure(input, history, since, &rechecks[number..], pace)?;
+        let (mut findings, new) =
+            compare_until_sure(input, history, since, &rechecks[number..], pace)?;
         uncovered.extend(new);
+        // What changed before the start of history may have had records, which the items never followed.
+        let start = history.base.start;
+        let is_old = |it: &&UnseenChange| since.seq < start.seq && it.time <= start.time;
+        let is_tree =
+            |it: &&UnseenChange| matches!(it.found, UnseenKind::New(meta) if meta.is_dir());
+        let trees = HashSet::<_>::from_iter(
+            findings
+                .iter()
+                .filter(is_old)
+                .filter(is_tree)
+                .map(|it| it.path.clone()),
+        );
+        let is_expired = |it: &mut UnseenChange| {
+            is_old(&&*it) || (!trees.is_empty() && it.path.above().any(|dir| trees.contains(&dir)))
+        };
+        uncovered.extend(findings.extract_if(.., is_expired).map(|it| it.path));
         if !findings.is_empty() {
             record::write_step(input, history, since, &rechecks[number], findings)?;
             *history = input.history()?;
