@@ -202,14 +202,25 @@ impl Outcome<'_> {
                 before.at(path),
                 after.at(path)
             );
-            // A cache is no work, so its removal after the preview does not keep it from coming back.
-            let is_cache_again = !before.has(path)
+            // A cache is no work, so below a path that the preview has, it goes back whatever has become of it.
+            let mut named =
+                left(self.preview).chain(self.preview.changes.iter().map(|it| &*it.path));
+            let is_cache_again = self.newer().contains(path)
                 && format!("{path}/").contains("node_modules/")
-                && left(self.preview).any(|named| named == path);
+                && named.any(|top| within(path, top));
+            // What was shown needs its directory, even if newer work has removed that.
+            let is_parent_again = after.is_dir(path)
+                && !before.has(path)
+                && self.newer().contains(path)
+                && self.preview.changes.iter().any(|it| within(&it.path, path));
+            let is_merged_again = expected.is_all_or_nothing
+                && (self.is_near_newer(path)
+                    || self.names_of_newer.iter().any(|it| within(path, it)));
             promise!(
                 self.lists(self.preview, path)
                     || is_cache_again
-                    || (expected.is_all_or_nothing && self.is_near_newer(path)),
+                    || is_parent_again
+                    || is_merged_again,
                 "a restore does no more than its preview showed",
                 "{path} was {:?}, and is {:?}",
                 before.at(path),

@@ -67,11 +67,17 @@ impl<'a> Difference<'a> {
     }
 
     /// Whether a file has changed in a directory that came unseen, as the list says of a directory above.
+    /// The list may also doubt the file itself, for a later step.
     fn is_in_unknown_dir(&self, change: &Change, changes: &[Change]) -> bool {
         let old = change.from.as_ref().unwrap_or(&change.path);
         let covers =
             |it: &Change| it.change == "unknown" && (it.path == "." || within(old, &it.path));
-        !self.before.is_dir(parent(old)) && self.doubtful.covers(old) && changes.iter().any(covers)
+        let doubts_itself =
+            |it: &Change| it.change == "unknown" && it.path == change.path && self.is_true(it);
+        changes.iter().any(doubts_itself)
+            || (!self.before.is_dir(parent(old))
+                && self.doubtful.covers(old)
+                && changes.iter().any(covers))
     }
 
     fn is_listed(&self, path: &str, changes: &[Change]) -> bool {

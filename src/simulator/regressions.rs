@@ -1038,3 +1038,27 @@ fn a_change_after_the_clock_was_set_back_does_not_hide_a_gaps_deletion() {
         ],
     );
 }
+
+#[test]
+fn what_expired_before_the_baseline_followed_it_did_not_come_unseen() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Do(User, AddWorktree("wt")),
+            QuotaFull(true),
+            SetClock(32_400_000),
+            Do(User, Patch("app/src/a", 20, 11)),
+            QuotaFull(false),
+            Do(User, Write("wt/c", 13)),
+            Do(User, Commit("lib", 14)),
+            Restore("", RewindUnseen(Before(6)), Nothing),
+            Restore("", RewindUnseen(Time(4)), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn a_file_from_an_earlier_snapshot_with_another_mode_is_named() {
+    let first = BackUp([None, None, Some(Chmod("lib/a", 0o700)), None]);
+    keeps_promises(PLAIN, &[first, BackUp([None; 4]), Recover(128, 0)]);
+}
