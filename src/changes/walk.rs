@@ -113,7 +113,8 @@ impl<'a> Walk<'a> {
             [Some(dir), None] | [None, Some(dir)] => {
                 let tree = trees[usize::from(dirs[0].is_none())];
                 let doubt = tree.listing_doubt(dir)?;
-                let doubt = doubt.filter(|doubt| matches!(doubt, Doubt::Entries(_)));
+                let doubt =
+                    doubt.filter(|it| matches!(it, Doubt::Entries(_)) || dir.later.changed_beneath);
                 self.note(path, doubt);
                 tree.names(dir)
             }

@@ -1062,3 +1062,18 @@ fn a_file_from_an_earlier_snapshot_with_another_mode_is_named() {
     let first = BackUp([None, None, Some(Chmod("lib/a", 0o700)), None]);
     keeps_promises(PLAIN, &[first, BackUp([None; 4]), Recover(128, 0)]);
 }
+
+#[test]
+fn a_directory_that_went_unseen_before_it_was_copied_is_doubted() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Do(User, AddWorktree("app/wt")),
+            Crash,
+            Mount,
+            Crash,
+            Do(User, RemoveWorktree("app/wt")),
+            Look(2),
+        ],
+    );
+}

@@ -631,10 +631,7 @@ impl World {
             self.finish_killed_restore()?;
         }
         let before = self.read_tree();
-        // It names the step and the path. The record has no event for half of a revert, so the scenario ends.
-        let cause = committed.as_ref().err().and_then(|err| err.cause());
-        if self.is_disk_full && matches!(cause, Some(UseError::CannotRollBack { .. })) {
-            self.is_over = true;
+        if self.ends_with(committed.as_ref().err()) {
             return Ok(());
         }
         conversations.check(typed, &committed)?;
@@ -655,6 +652,9 @@ impl World {
         report
             .iter_mut()
             .for_each(|report| self.name_from_root(dir, report));
+        let since = self.record.events_since(expected.since);
+        let newer = seen.touched(&before).into_iter().map(str::to_owned);
+        let first = self.record.moments[expected.since].events;
         let outcome = Outcome {
             expected,
             doubtful: &self.record.doubtful(expected.since),
@@ -663,20 +663,9 @@ impl World {
             seen: &seen,
             before: &before,
             after: &self.record.tree,
-            touched_since: self
-                .record
-                .events_since(expected.since)
-                .iter()
-                .flat_map(Event::touched)
-                .collect(),
+            touched_since: since.iter().flat_map(Event::touched).collect(),
             blurred_with: self.record.blurred_with(expected.since),
-            names_of_newer: self.record.related(
-                seen.touched(&before)
-                    .into_iter()
-                    .map(str::to_owned)
-                    .collect(),
-                self.record.moments[expected.since].events,
-            ),
+            names_of_newer: self.record.related(newer.collect(), first),
             is_short_of_room: self.record.is_short_of_room,
             is_disk_full: self.is_disk_full,
             has_skipped_loss: self.record.has_skipped_loss(expected.since),
@@ -703,6 +692,13 @@ impl World {
             before,
         );
         Ok(())
+    }
+
+    /// A full disk may stop a roll-back, which says so. The record has no event for half of a revert.
+    fn ends_with(&mut self, err: Option<&crate::error::Error>) -> bool {
+        let cause = err.and_then(|err| err.cause());
+        self.is_over = self.is_disk_full && matches!(cause, Some(UseError::CannotRollBack { .. }));
+        self.is_over
     }
 
     /// One that was killed has no report.
