@@ -32,21 +32,18 @@ pub fn net(history: &History, mut steps: Vec<Vec<PathChange>>) -> Result<Vec<Pat
     join_replacements(history, net)
 }
 
-/// A rename to a name whose file was deleted, or from one that was then made anew, is a deletion and an
-/// addition, as it is within one step. Otherwise a name that is in use would be listed as gone, or as new.
+/// A rename to a name whose file was deleted is a deletion and an addition, as it is within one step.
+/// Otherwise a name that is in use would be listed as gone.
 fn split_renames(mut changes: Vec<PathChange>) -> Vec<PathChange> {
     loop {
-        let paths_of = |wanted: Difference| -> HashSet<_> {
-            let changes = changes.iter().filter(|it| it.difference == wanted);
-            changes.map(|it| (it.path.clone(), it.is_dir())).collect()
-        };
-        let (deleted, added) = (paths_of(Difference::Deleted), paths_of(Difference::Added));
+        let name = |change: &PathChange| (change.path.clone(), change.is_dir());
+        let deleted = changes
+            .iter()
+            .filter(|it| it.difference == Difference::Deleted);
+        let deleted: HashSet<_> = deleted.map(name).collect();
         let clashes = |change: &mut PathChange| {
-            let is_in = |paths: &HashSet<_>, node: &Option<Node>| {
-                (node.iter()).any(|it| paths.contains(&(it.path.clone(), it.is_dir())))
-            };
             matches!(change.difference, Difference::Renamed { .. })
-                && (is_in(&deleted, &change.after) || is_in(&added, &change.before))
+                && deleted.contains(&name(change))
         };
         let renames = Vec::from_iter(changes.extract_if(.., clashes));
         if renames.is_empty() {

@@ -81,8 +81,11 @@ impl Restore<'_> {
         for (path, _) in &plan.finally {
             round.built.remove(path);
         }
-        // To change a directory's entries wipes out the ctime by which it was doubted.
-        let is_lasting = |(_, doubt): &(RelPath, Doubt)| matches!(doubt, Doubt::Entries(_));
+        // To change a directory's entries wipes out the ctime by which it was doubted. The root's also
+        // moves with the workspace, and a deletion there still shows in its mtime.
+        let is_lasting = |(path, doubt): &(RelPath, Doubt)| {
+            matches!(doubt, Doubt::Entries(_)) && !path.is_root()
+        };
         (self.outcome.left).extend(plan.left.into_iter().filter(is_lasting));
         for (path, verb) in plan.summary {
             if verb == Verb::Remove && applier.failed_last.contains(&path) {

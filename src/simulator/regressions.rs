@@ -798,14 +798,10 @@ fn a_revert_may_want_one_file_under_two_names_that_it_had_in_turn() {
 }
 
 #[test]
-fn a_prompt_lists_no_name_as_gone_or_new_that_is_in_use_before_and_after() {
-    for edits in [
-        [Remove("app/.env"), Move("lib/a", "app/.env")],
-        [Move("app/.env", "app/c"), Write("app/.env", 10)],
-    ] {
-        let [first, second] = edits.map(|edit| Do(Agent(0), edit));
-        keeps_promises(PLAIN, &[Prompt(0), first, second, Look(0)]);
-    }
+fn a_prompt_lists_no_name_as_gone_that_it_has_given_another_file() {
+    let [first, second] =
+        [Remove("app/.env"), Move("lib/a", "app/.env")].map(|it| Do(Agent(0), it));
+    keeps_promises(PLAIN, &[Prompt(0), first, second, Look(0)]);
 }
 
 #[test]

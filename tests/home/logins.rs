@@ -1,9 +1,11 @@
 //! A real sshd, and a key in the covered home.
 
+use std::time::Duration;
+
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::common::{Workspace, eventually, processes, run};
+use crate::common::{Workspace, eventually, processes, run, stretched};
 
 const KEYS: &str = "mkdir -m 700 ~/.ssh; ssh-keygen -qt ed25519 -N '' -f ~/.ssh/id; cp ~/.ssh/id.pub ~/.ssh/authorized_keys; head -c 25M /dev/urandom > ~/film";
 
@@ -18,7 +20,9 @@ fn start_sshd(w: &Workspace) {
 /// Logs in, and overwrites a file as a shell's start-up does.
 fn logs_in(w: &Workspace) -> bool {
     let mut ssh = w.command("timeout");
-    ssh.current_dir(&w.scratch).args("40 ssh -F /dev/null -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null nobody@127.0.0.1".split(' '));
+    let limit = stretched(Duration::from_secs(40)).as_secs();
+    ssh.current_dir(&w.scratch).arg(limit.to_string());
+    ssh.args("ssh -F /dev/null -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null nobody@127.0.0.1".split(' '));
     ssh.arg("date > .last-login; date > film")
         .output()
         .unwrap()
