@@ -330,6 +330,10 @@ impl History {
                     Ok(ControlFlow::Continue(()))
                 })?;
         }
+        // Only the baseline knows of a new mode, once such a change has moved the ctime on.
+        if found.is_none() && self.index.hides_attributes_of(&dir.meta, dir.at.seq)? {
+            return Ok(Some(Doubt::Unseen));
+        }
         Ok(found)
     }
 

@@ -72,6 +72,37 @@ impl Index {
         values: impl Params,
         mut each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
+        self.each_with_hidden(query, values, |entry| match self.hides(&entry) {
+            true => Ok(ControlFlow::Continue(())),
+            false => each(entry),
+        })
+    }
+
+    fn hides(&self, entry: &Entry) -> bool {
+        self.hides_unseen && entry.change().is_some_and(|change| change.unseen.is_some())
+    }
+
+    /// Whether a hidden record after `after` says that an inode got other attributes.
+    pub fn hides_attributes_of(&self, inode: &crate::sys::Meta, after: Seq) -> Result<bool> {
+        let (query, mut is_found) = ("entries WHERE ino = ? AND seq > ?", false);
+        if self.hides_unseen {
+            self.each_with_hidden(query, [inode.ino.0 as i64, sql(after)], |entry| {
+                is_found |= self.hides(&entry)
+                    && entry.change().is_some_and(|it| {
+                        it.op == super::Op::Attr && it.xattrs.is_some() && it.meta.same_inode(inode)
+                    });
+                Ok(ControlFlow::Continue(()))
+            })?;
+        }
+        Ok(is_found)
+    }
+
+    fn each_with_hidden(
+        &self,
+        query: &str,
+        values: impl Params,
+        mut each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         let db = self.lock();
         let mut statement = db.prepare_cached(&format!("SELECT seq, body FROM {query}"))?;
         let mut rows = statement.query(values)?;
@@ -81,9 +112,7 @@ impl Index {
             if sql(entry.seq) != row.get::<_, i64>(0)? {
                 return Err(damaged());
             }
-            let is_hidden =
-                self.hides_unseen && entry.change().is_some_and(|change| change.unseen.is_some());
-            if !is_hidden && each(entry)?.is_break() {
+            if each(entry)?.is_break() {
                 break;
             }
         }
