@@ -249,7 +249,11 @@ impl Steps<'_> {
             })?;
             for (meta, own) in files.values() {
                 let mut names = self.names_used(meta, together)?;
-                names.extend((links.of(meta.ino).filter(|it| project_of(it) == project)).cloned());
+                for now in links.of(meta.ino).filter(|it| project_of(it) == project) {
+                    let dir =
+                        (self.history.renames()).directory_origin(&now.parent(), own.before.seq)?;
+                    names.insert(dir.join(now.name()));
+                }
                 for name in names.into_iter().filter(|name| name.within_any(scope)) {
                     let then = self.history.node(&name, own.before).split()?;
                     if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta)) {

@@ -1073,3 +1073,31 @@ fn a_directory_that_went_unseen_before_it_was_copied_is_doubted() {
         ],
     );
 }
+
+#[test]
+fn a_directorys_mode_from_a_gap_is_named_although_a_file_came_later() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Unmount,
+            Do(User, Chmod("app/src", 0o700)),
+            Mount,
+            Do(User, Write("app/src/c", 10)),
+            Restore("", Rewind(Time(0)), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn a_revert_takes_an_edit_out_of_a_link_whose_directory_it_moves_back() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/.env", "app/src/c")),
+            Do(Agent(0), Append("app/.env", 10)),
+            Do(Agent(0), Move("app/src", "app/doc")),
+            Restore("", Revert(SessionOf(1), Stop), Nothing),
+            TakeBack,
+        ],
+    );
+}
