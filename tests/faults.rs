@@ -111,10 +111,16 @@ fn a_refused_write_does_not_show_through_the_mount() {
     common::run(|w| {
         let shim = Shim::load(w);
         w.start("echo old > note", &[]);
-        w.ctl(&["log"]);
-        assert_eq!(w.read("note"), "old\n");
-        shim.fail_at(1, libc::EIO);
-        overwrite(w, "note", 0, b"new").unwrap_err();
+        // A call of the daemon's own may come first, and take the fault.
+        eventually("a write is refused", || {
+            service_resumes(w);
+            w.write("note", "old\n");
+            w.ctl(&["log"]);
+            assert_eq!(w.read("note"), "old\n");
+            shim.fail_at(1, libc::EIO);
+            let written = overwrite(w, "note", 0, b"new");
+            shim.disarm() && written.is_err()
+        });
         eventually("the old bytes show", || w.read("note") == "old\n");
     });
 }

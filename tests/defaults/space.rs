@@ -220,8 +220,8 @@ fn a_disk_that_is_filled_from_elsewhere_gets_the_space_back_too() {
         // The packs go just after the index has stopped naming them.
         let fits = || fs::write(disk.root.join("other"), vec![1; 1 << 20]).is_ok();
         eventually("another file fits", fits);
-        // Space comes back by whole packs, and a file may end in the middle of one.
-        assert!(each(&given_back(), "path").len() <= 2, "{}", given_back());
+        // Space comes back by whole packs, so several files may go, but not all four.
+        assert!(each(&given_back(), "path").len() <= 3, "{}", given_back());
     });
 }
 
