@@ -13,6 +13,7 @@ use crate::store::{
     Author, Blind, Body, Change, Class, Entry, Event, Gap, GapCause, Import, Instant, Layout, Loss,
     Op, Seq,
 };
+use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{self, Cursor, Ino, Meta, RelPath, Timestamp};
 
 /// Inodes that are no more get numbers from here on, which no disk uses.
@@ -118,15 +119,6 @@ impl Importer {
                 _ => blind.push((Blind::Beneath, path)),
             }
         }
-        // An earlier snapshot may have brought what had been deleted since.
-        let is_listed = |path| {
-            history
-                .inodes
-                .binary_search_by(|it| it.path.cmp(path))
-                .is_ok()
-        };
-        let unlisted = unlike.iter().filter(|path| !is_listed(path));
-        blind.extend(unlisted.map(|path| (Blind::Beneath, path)));
         if !sys::is_root() {
             let root = history.root();
             numbers.owners = [(root.uid, root.gid), (sys::uid(), sys::gid())];
@@ -159,10 +151,11 @@ impl Importer {
             }
         }
         importer.append(Event::Opened)?;
-        importer.join(&history.inodes, at.time)?;
+        // History reads no further than a path's first record, so the markers come before those.
         for (cause, path) in blind {
             importer.append(Change::blind(cause, path.clone()).into())?;
         }
+        importer.join(&history.inodes, at.time)?;
         if !skips.is_empty() {
             importer.append(Event::Skips { patterns: skips })?;
         }
@@ -262,7 +255,8 @@ impl Importer {
         for SavedInode { path, meta, .. } in inodes {
             let ctime = self.ctime_at(meta, at);
             let mut gaps = self.gaps.iter();
-            let is_evidence = gaps.any(|gap| gap.from < ctime && ctime <= gap.to);
+            let is_evidence =
+                gaps.any(|gap| gap.from < ctime.plus(FILE_CLOCK_LAG) && ctime <= gap.to);
             let needs_record = is_evidence || (self.recorded.contains(&meta.ino) && !meta.is_dir());
             let living = self.numbers.living.get(&meta.ino);
             if let Some(&(mut old, new)) =
