@@ -147,10 +147,13 @@ fn add_other_names(
     selection: &Selection,
     found: &mut Vec<PathChange>,
 ) -> Result<()> {
-    let is_written = |file: &Node| -> Result<bool> {
-        let steps =
-            (history.steps()).altering_linked(&file.meta, [span.first.previous(), span.last])?;
-        Ok(steps.contains(&span.step.id))
+    // A package manager links every file of a cache, so only what came from the sources counts there.
+    let is_written = |file: &Node, is_in_cache: bool| {
+        let during = (span.first.previous(), span.last.plus(1));
+        (history.index).has_change(file.meta.ino, during, |_, change| {
+            let is_own = change.by.step == span.step.id && change.meta.same_inode(&file.meta);
+            is_own && change.alters() && !(is_in_cache && change.class.is_regenerable())
+        })
     };
     let (mut trees, mut names) = (RegenerableTrees::new(history), BTreeMap::new());
     for change in found.iter().filter(|it| !it.path.in_git_dir()) {
@@ -159,8 +162,7 @@ fn add_other_names(
             .as_ref()
             .filter(|it| it.meta.has_other_names())
             && !names.contains_key(&file.path)
-            && change.regenerable_tree(&mut trees).is_none()
-            && is_written(file)?
+            && is_written(file, change.regenerable_tree(&mut trees).is_some())?
         {
             names.extend(
                 history
@@ -178,7 +180,8 @@ fn add_other_names(
         if matches!(history.live_meta(&root), Ok(Some(now)) if now.has_other_names())
             && let (before, _) = history.steps().bounds(span)?
             && let Ok(Some(file)) = history.node(&root, before).split()?
-            && is_written(&file)?
+            && file.meta.has_other_names()
+            && is_written(&file, false)?
         {
             names.entry(root).or_insert(before);
         }
@@ -266,10 +269,10 @@ fn compare(
         let mut after = lookups[1].node(&new, &reach.path, reach.after);
         // The step left something there. If that has gone unseen since, the step did not delete it.
         if let (Ok(None), Some(inode)) = (&after, reach.left)
-            && let Some(gap) = history.gaps.iter().rfind(|gap| gap.to > reach.after.time)
+            && let Some(gap) = history.last_gap_after(reach.after)
         {
-            after = Err(Doubt::Gap(*gap).into());
-            vanished.insert(inode, Doubt::Gap(*gap));
+            after = Err(Doubt::Gap(gap).into());
+            vanished.insert(inode, Doubt::Gap(gap));
         }
         walk.visit([&old, &new], &reach.path, [before, after], reach.deep)?;
     }

@@ -34,6 +34,8 @@ struct GapPosition {
     after: Seq,
     /// The entry at which the clock was last set back before its end.
     clock_step: Seq,
+    /// The first such entry after its end. From there on its times may seem to lie ahead.
+    next_clock_step: Option<Seq>,
 }
 
 impl RecordedGaps {
@@ -49,7 +51,14 @@ impl RecordedGaps {
         let placed = |gap: Gap, clock_step, last_closed| {
             let is_closed = matches!(gap.cause, GapCause::Unmounted | GapCause::Crash);
             let after = if is_closed { last_closed } else { Seq(0) };
-            (gap, GapPosition { after, clock_step })
+            (
+                gap,
+                GapPosition {
+                    after,
+                    clock_step,
+                    next_clock_step: None,
+                },
+            )
         };
         for entry in entries {
             match entry.event {
@@ -57,7 +66,12 @@ impl RecordedGaps {
                     exposed.take_if(|open: &mut Gap| open.from == gap.from);
                     gaps.push(placed(gap, step, last_closed));
                 }
-                Event::ClockStep { .. } => step = entry.seq,
+                Event::ClockStep { .. } => {
+                    step = entry.seq;
+                    for (_, place) in &mut gaps {
+                        place.next_clock_step.get_or_insert(step);
+                    }
+                }
                 Event::Exposed { since } => exposed = Some(open_gap(since, GapCause::Beneath)),
                 Event::Closed { at, crashed } => {
                     let ended = exposed.take().map(|open| Gap { to: at, ..open });
@@ -99,12 +113,17 @@ impl RecordedGaps {
     /// Each gap, with the time after which a change in it came after `at`. Once the clock has been
     /// set back, that is any time in the gap. One that began after the entry `seen` is left out.
     fn since(&self, at: Instant, seen: Seq) -> impl DoubleEndedIterator<Item = (Gap, Timestamp)> {
-        let begun = self.0.iter().filter(move |(_, place)| place.after < seen);
-        begun.map(move |&(gap, place)| match gap.cause {
-            _ if place.clock_step > at.seq => (gap, gap.from),
-            GapCause::Damage if at.time < gap.to => (gap, at.time.plus(-FILE_CLOCK_LAG)),
-            _ => (gap, at.time),
-        })
+        let counts = move |(_, place): &&(Gap, GapPosition)| {
+            place.after < seen && place.next_clock_step.is_none_or(|step| step > at.seq)
+        };
+        self.0
+            .iter()
+            .filter(counts)
+            .map(move |&(gap, place)| match gap.cause {
+                _ if place.clock_step > at.seq => (gap, gap.from),
+                GapCause::Damage if at.time < gap.to => (gap, at.time.plus(-FILE_CLOCK_LAG)),
+                _ => (gap, at.time),
+            })
     }
 
     /// The one that `time` lies in, after `at`. `seen` is the entry that shows that time.
@@ -128,14 +147,21 @@ impl RecordedGaps {
                 && gap.from.max(at.time) < meta.ctime.plus(FILE_CLOCK_LAG)
                 && at.time < gap.to
         };
-        (self.with(meta.ctime, at, seen)).or_else(|| self.iter().copied().find(just_after))
+        let mut later = self.since(at, Seq::END).map(|(gap, _)| gap);
+        (self.with(meta.ctime, at, seen)).or_else(|| later.find(just_after))
     }
 }
 
 impl History {
     /// Whether anything may have changed unseen since `at`, so that only a scan can tell.
     pub fn has_gap_after(&self, at: Instant) -> bool {
-        (self.gaps.since(at, Seq::END)).any(|(gap, since)| gap.to > since)
+        self.last_gap_after(at).is_some()
+    }
+
+    pub fn last_gap_after(&self, at: Instant) -> Option<Gap> {
+        let mut gaps = self.gaps.since(at, Seq::END);
+        gaps.rfind(|(gap, since)| gap.to > *since)
+            .map(|(gap, _)| gap)
     }
 
     /// Whether the last record up to `seq` left the inode with this ctime.
@@ -258,8 +284,7 @@ impl History {
         if self.skips_since(dir.at)?.iter().any(skips) {
             return Ok(Some(Doubt::Unseen));
         }
-        let mut gaps = self.gaps.since(dir.at, Seq::END);
-        if let Some((gap, _)) = gaps.rfind(|(gap, since)| gap.to > *since) {
+        if let Some(gap) = self.last_gap_after(dir.at) {
             return Ok(Some(Doubt::Entries(gap)));
         }
         for above in home.ancestors() {

@@ -130,7 +130,7 @@ impl History {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
         let (mut copy, mut ctime, mut unjoined) = (None, node.meta.ctime, None);
-        self.follow(node, |seq, change| {
+        let has_ended = self.follow(node, |seq, change| {
             if xattrs.is_none() && change.meta.ctime != ctime && change.unseen.is_none() {
                 unjoined.get_or_insert((change.meta, seq));
             }
@@ -157,6 +157,10 @@ impl History {
         let live = match &home {
             Some(home) => self.files.extras(home)?,
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
+            // It has gone unseen, and what a step had made of its xattrs went with it.
+            None if xattrs.is_none() && !has_ended && self.had_xattrs_set(node)? => {
+                return Err(Doubt::Unseen.into());
+            }
             None => Extras::default(),
         };
         let now = home.filter(|home| xattrs.is_none() && home.meta.ctime != ctime);
@@ -172,6 +176,13 @@ impl History {
         Ok(Extras {
             xattrs,
             link: link.or(live.link),
+        })
+    }
+
+    fn had_xattrs_set(&self, file: &Node) -> Result<bool> {
+        let during = (Seq(0), file.at.seq.plus(1));
+        self.index.has_change(file.meta.ino, during, |_, change| {
+            change.op == Op::Attr && change.xattrs.is_some() && change.meta.same_inode(&file.meta)
         })
     }
 

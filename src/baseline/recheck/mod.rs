@@ -57,28 +57,28 @@ pub fn recheck_all(
         let (mut findings, new) =
             compare_until_sure(input, history, since, &rechecks[number..], pace)?;
         uncovered.extend(new);
-        // What changed before the start of history may have had records, which the items never followed.
-        let start = history.base.start;
-        let is_old = |it: &&UnseenChange| since.seq < start.seq && it.time <= start.time;
-        let is_tree =
-            |it: &&UnseenChange| matches!(it.found, UnseenKind::New(meta) if meta.is_dir());
-        let trees = HashSet::<_>::from_iter(
-            findings
-                .iter()
-                .filter(is_old)
-                .filter(is_tree)
-                .map(|it| it.path.clone()),
-        );
-        let is_expired = |it: &mut UnseenChange| {
-            is_old(&&*it) || (!trees.is_empty() && it.path.above().any(|dir| trees.contains(&dir)))
-        };
-        uncovered.extend(findings.extract_if(.., is_expired).map(|it| it.path));
+        uncovered.extend(take_expired(&mut findings, since, history.base.start));
         if !findings.is_empty() {
             record::write_step(input, history, since, &rechecks[number], findings)?;
             *history = input.history()?;
         }
     }
     Ok(uncovered)
+}
+
+/// What changed before the `start` of history may have had records, which the items never followed.
+fn take_expired(findings: &mut Vec<UnseenChange>, since: Instant, start: Instant) -> Vec<RelPath> {
+    let is_old = |it: &UnseenChange| since.seq < start.seq && it.time <= start.time;
+    let is_tree = |it: &UnseenChange| matches!(it.found, UnseenKind::New(meta) if meta.is_dir());
+    let trees = findings.iter().filter(|it| is_old(it) && is_tree(it));
+    let trees = HashSet::<_>::from_iter(trees.map(|it| it.path.clone()));
+    let is_expired = |it: &mut UnseenChange| {
+        is_old(it) || (!trees.is_empty() && it.path.above().any(|dir| trees.contains(&dir)))
+    };
+    findings
+        .extract_if(.., is_expired)
+        .map(|it| it.path)
+        .collect()
 }
 
 /// A change that passes the mount after the snapshot looks like an unseen one. The next snapshot has its record.

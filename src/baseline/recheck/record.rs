@@ -155,7 +155,14 @@ impl StepWriter<'_> {
     /// The record of a change that destroyed what `item` has.
     fn destruction(&self, op: Op, path: &RelPath, item: Item) -> Result<Change> {
         let record = self.record(op, path, item.meta);
+        // A file that was not as its records said has kept an item from before them.
+        let copied = if item.meta.is_dir() {
+            self.since
+        } else {
+            item.seq
+        };
         Ok(Change {
+            unseen: Some(copied.min(self.since)),
             saved: self.saved(&item)?,
             xattrs: Some(item.xattrs),
             link: item.link,
