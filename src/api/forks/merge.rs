@@ -67,6 +67,7 @@ fn prepare(
         goal,
         conflicts: found,
         kept_logs,
+        ..
     } = crate::fork::merge::merge(&sides, &changes, choices)?;
     let scope = workspace.scope(&history, &[], false)?;
     let [theirs, ours] = [fork.dir(), &place].map(|dir| git_dirs(dir).map(|git| Git(git.own)));

@@ -35,15 +35,26 @@ pub(super) fn is_displaced(history: &History, old: &Node, new: &Node) -> bool {
 /// Where the renames up to `until` have taken a file, by the present names of directories. `None` if
 /// that is its own name, or one like `a.orig`, which only keeps a copy.
 pub(super) fn new_place(history: &History, file: &Node, until: Seq) -> Result<Option<RelPath>> {
-    let (mut path, mut since) = (file.path.clone(), file.at.seq);
+    let (renames, mut moves) = (history.renames(), Vec::new());
     history.follow(file, |seq, change| {
-        if seq <= until && matches!(change.op, Op::MovedIn { .. }) {
-            (path, since) = (change.path.clone(), seq);
+        if let Op::MovedIn { from, .. } = &change.op
+            && seq <= until
+        {
+            let from = change.meta.has_other_names().then(|| from.clone());
+            moves.push((from, change.path.clone(), seq));
         }
         seq < until
     })?;
-    let old = history.renames().place_now(&file.path, file.at.seq)?;
-    let new = history.renames().whereabouts_at(&path, since, until)?;
+    let (mut path, mut since) = (file.path.clone(), file.at.seq);
+    for (from, to, seq) in moves {
+        // Another of its hard links may be the one that moved.
+        let from = from.map(|from| renames.place_now(&from, seq)).transpose()?;
+        if from.is_none() || from == Some(renames.place_now(&path, since)?) {
+            (path, since) = (to, seq);
+        }
+    }
+    let old = renames.place_now(&file.path, file.at.seq)?;
+    let new = renames.whereabouts_at(&path, since, until)?;
     let ending = new.as_bytes().strip_prefix(old.as_bytes());
     let is_copy = ending.is_some_and(|it| !it.first().is_some_and(u8::is_ascii_alphanumeric));
     Ok((!is_copy).then_some(new))

@@ -53,6 +53,7 @@ pub(super) struct MergeDraft<'a> {
     pub located: RefCell<HashMap<RelPath, RelPath>>,
     pub conflicts: Vec<Conflict>,
     pub kept_logs: Vec<RelPath>,
+    pub has_merged_lines: bool,
 }
 
 impl<'a> MergeDraft<'a> {
@@ -68,6 +69,7 @@ impl<'a> MergeDraft<'a> {
             located: RefCell::default(),
             conflicts: Vec::new(),
             kept_logs: Vec::new(),
+            has_merged_lines: false,
         };
         for change in changes {
             if let [before, Some(after)] = draft.names(change) {

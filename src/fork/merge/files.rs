@@ -268,6 +268,7 @@ impl<'a> MergeDraft<'a> {
             .file_name()
             .unwrap_or_default();
         let label = format!("fork {}", escape(fork));
+        self.has_merged_lines = true;
         let merged = merge_following(
             all.each_ref().map(Option::as_ref),
             &|| Ok(Vec::new()),

@@ -29,17 +29,21 @@ pub struct Merge {
     pub conflicts: Vec<Conflict>,
     /// Ignored logs that both sides have changed. They stay as they are.
     pub kept_logs: Vec<crate::sys::RelPath>,
+    has_merged_lines: bool,
 }
 
 /// `changes` are the fork's since the last of its bases.
 pub fn merge(sides: &Sides<'_>, changes: &[PathChange], choices: &Choices) -> Result<Merge> {
     let by_name = attempt(sides, changes, choices, false)?;
-    if by_name.conflicts.is_empty() {
+    if by_name.conflicts.is_empty() && !by_name.has_merged_lines {
         return Ok(by_name);
     }
     // The two sides may have meant different files by one name.
     let changes = displaced::with_hidden_renames(sides.theirs, changes, sides.upto.seq)?;
     let by_file = attempt(sides, &changes, choices, true)?;
+    if by_file.conflicts.is_empty() {
+        return Ok(by_file);
+    }
     Ok(std::cmp::min_by_key(by_name, by_file, |it| {
         it.conflicts.len()
     }))
@@ -63,5 +67,6 @@ fn attempt(
         goal: Goal::partial(targets),
         conflicts: draft.conflicts,
         kept_logs: draft.kept_logs,
+        has_merged_lines: draft.has_merged_lines,
     })
 }

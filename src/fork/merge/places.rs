@@ -63,9 +63,16 @@ impl MergeDraft<'_> {
             let file = file.filter(|file| is_displaced(sides.ours, file, &now));
             return file.map_or(Ok(None), |file| new_place(sides.ours, &file, Seq::END));
         }
-        Ok(Some(match is_dir {
-            true => sides.ours.last_name_of(&then, seq)?,
-            false => renames.home_of(&then, seq)?,
+        if is_dir {
+            return sides.ours.last_name_of(&then, seq).map(Some);
+        }
+        let home = renames.home_of(&then, seq)?;
+        // Its directory may have been renamed, removed and restored.
+        let is_lost = home.parent() == then.parent() && self.live(&home.parent()).is_none();
+        Ok(Some(if is_lost {
+            usual.parent().join(home.name())
+        } else {
+            home
         }))
     }
 
