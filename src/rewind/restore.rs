@@ -37,6 +37,8 @@ struct Restore<'a> {
     outstanding: Outstanding,
     /// Where a version was found that the shown plan did not hold.
     unshown: Vec<RelPath>,
+    /// As the shown plan has them.
+    other_names: Vec<(RelPath, RelPath)>,
     outcome: RestoreOutcome,
 }
 
@@ -108,6 +110,16 @@ impl Restore<'_> {
         left.extend(applier.unfinished(&last));
         left.extend(last.left.clone().into_iter().chain(self.blocked(&last)));
         let changed = &mut self.outcome.changed;
+        // No later plan need come across a name that has no records of its own.
+        for (name, path) in self.other_names {
+            if let Some(doubt) = left
+                .get(&path)
+                .filter(|_| !changed.contains_key(&name))
+                .cloned()
+            {
+                left.entry(name).or_insert(doubt);
+            }
+        }
         for (path, _) in last.finally {
             changed.entry(path).or_insert(Verb::Attributes);
         }
@@ -157,6 +169,7 @@ pub fn carry_out(
         round,
         outstanding,
         unshown: Vec::new(),
+        other_names: shown.iter().flat_map(|it| it.other_names.clone()).collect(),
         outcome: RestoreOutcome::default(),
     };
     let mut rounds = 0;
