@@ -254,9 +254,15 @@ impl Outcome<'_> {
             if after.at(path) == wanted.as_ref() || is_skipped || is_forgotten || is_earlier {
                 continue;
             }
+            // A git directory that a revert keeps stays whole, and only its refs are named.
+            let git_dir = |path: &str| path.split_once(".git/").map(|(top, _)| top.to_owned());
+            let is_kept = |named| {
+                expected.is_all_or_nothing && in_git(path) && git_dir(named) == git_dir(path)
+            };
             let is_named = left(report)
                 .chain(uncovered())
-                .any(|named| overlap(path, named));
+                .any(|named| overlap(path, named))
+                || uncovered().any(is_kept);
             // The ctime that a lost outcome has left under another name passes for newer work.
             let has_lost_name =
                 |inode| after.names_of(inode).count() < before.names_of(inode).count();

@@ -8,7 +8,7 @@ use super::fault::{Checked, promise};
 use super::machine::{AGENTS, RUN_AGENT, run_tag};
 use super::record::{Cause, Doubtful, Event, Record};
 use super::scenario::{Actor, Earlier, SKIPPED};
-use super::snapshot::{Snapshot, overlap, parent, within};
+use super::snapshot::{Snapshot, join, overlap, parent, within};
 
 /// What a list of changes should say.
 struct Difference<'a> {
@@ -74,7 +74,13 @@ impl<'a> Difference<'a> {
             |it: &Change| it.change == "unknown" && (it.path == "." || within(old, &it.path));
         let doubts_itself =
             |it: &Change| it.change == "unknown" && it.path == change.path && self.is_true(it);
+        // What came in the place of a file that went unseen is added to a directory that says so.
+        let doubts_parent =
+            |it: &Change| it.change == "unknown" && join("", &it.path) == parent(old);
+        let is_successor =
+            change.change == "added" && self.after.has(old) && self.doubtful.covers(old);
         changes.iter().any(doubts_itself)
+            || (is_successor && changes.iter().any(doubts_parent))
             || (!self.before.is_dir(parent(old))
                 && self.doubtful.covers(old)
                 && changes.iter().any(covers))
@@ -164,7 +170,9 @@ impl<'a> Difference<'a> {
         };
         for path in self.paths.iter().filter(is_file) {
             // What is new in a cache has destroyed nothing, so it leaves no trace in its step once it has expired.
-            let is_forgotten = !self.before.has(path) && self.doubtful.covers_cache(path);
+            // Nor does a step that changed nothing else.
+            let is_forgotten =
+                (!self.before.has(path) || changes.is_empty()) && self.doubtful.covers_cache(path);
             promise!(
                 self.is_listed(path, changes)
                     || is_forgotten

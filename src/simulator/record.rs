@@ -66,6 +66,8 @@ pub struct Record {
     pub cut_short: BTreeSet<usize>,
     /// A retry has taken back prompts that had no net change, which no event shows.
     pub has_empty_retry: bool,
+    /// For each retry, its agent and how many of that one's prompts it kept.
+    pub retried: Vec<(usize, usize)>,
     /// Nothing was mounted for a while.
     pub has_gap: bool,
     /// The disk or the quota is full, so a change may be refused.
@@ -221,7 +223,9 @@ impl Record {
 
     /// Whether a step has destroyed something in the skipped path, from the operation `since` on.
     pub fn has_skipped_loss(&self, since: Earlier) -> bool {
-        let mut events = self.events_since(since).iter();
+        // What comes after the preview is newer work.
+        let mut events =
+            (self.events_since(since).iter()).filter(|it| it.op + 1 < self.moments.len());
         events.any(|it| it.step.is_some() && it.destroys_skipped() && !it.is_only_skipped())
     }
 
@@ -252,6 +256,34 @@ impl Record {
                     .filter(is_shared)
                     .map(str::to_owned),
             );
+        }
+        // What a restore has just built in the store has no records, and a ctime as near to the crash.
+        for event in self.cut_short.range(first..).map(|&at| &self.events[at]) {
+            let is_new =
+                |path: &&str| event.actor().is_none() && !event.before.is_dir(parent(path));
+            paths.extend(
+                event
+                    .touched()
+                    .into_iter()
+                    .filter(is_new)
+                    .map(str::to_owned),
+            );
+        }
+        // A cache's marker stands for all earlier history of its name, also of what was moved there.
+        for event in self
+            .events_since(since)
+            .iter()
+            .filter(|_| self.may_lack_caches)
+        {
+            let moved = event.touched().into_iter().filter(|path| {
+                let inode = event
+                    .before
+                    .inode(path)
+                    .filter(|_| event.before.is_dir(path));
+                let mut names = inode.into_iter().flat_map(|it| event.after.names_of(it));
+                names.any(|name| name.ends_with("node_modules"))
+            });
+            paths.extend(moved.map(str::to_owned));
         }
         // Changes there leave no record, so the gap of a crash may begin before them.
         let mut touched = self.events_since(since).iter().flat_map(Event::touched);

@@ -1101,3 +1101,167 @@ fn a_revert_takes_an_edit_out_of_a_link_whose_directory_it_moves_back() {
         ],
     );
 }
+
+#[test]
+fn a_directory_whose_last_change_is_on_a_lost_page_is_doubted() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Truncate("lib/a", 20)),
+            Do(User, Commit("lib", 11)),
+            Prompt(0),
+            Do(User, Append("app/src/a", 12)),
+            DoBoth(User, AddWorktree("app/wt"), Remove("app/src/b")),
+            Do(User, Remove("lib/a")),
+            BackUp([None; 4]),
+            Recover(237, 2),
+        ],
+    );
+}
+
+#[test]
+fn a_directory_from_an_earlier_snapshot_is_doubted_beside_a_lost_page() {
+    keeps_promises(
+        PLAIN,
+        &[
+            BackUp([None; 4]),
+            BackUp([None; 4]),
+            Do(User, Remove("notes/a")),
+            BackUp([None; 4]),
+            Recover(254, 2),
+        ],
+    );
+}
+
+#[test]
+fn a_copy_from_before_a_save_is_not_taken_for_that_save() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Do(User, Save("notes/a", 1, 10)),
+            Crash,
+            Do(User, Save("notes/a", 4, 11)),
+            Gc,
+            Look(0),
+        ],
+    );
+}
+
+#[test]
+fn an_xattr_step_is_listed_after_its_file_has_gone_unseen() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, AddWorktree("wt")),
+            Do(User, Xattr("app/.env", 13)),
+            Do(User, Move("app/.env", "wt/doc/.env")),
+            Unmount,
+            Do(User, RemoveWorktree("wt")),
+            Look(0),
+        ],
+    );
+}
+
+#[test]
+fn a_file_that_went_unseen_is_doubted_after_the_clock_was_set_back() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Write("app/src/doc/doc", 10)),
+            SetClock(-3600),
+            Crash,
+            Do(User, Remove("app/src/doc")),
+            Mount,
+            Look(2),
+        ],
+    );
+}
+
+#[test]
+fn a_gap_from_before_the_clock_was_set_back_blocks_no_undo() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Unmount,
+            Do(User, Chmod("app/.env", 448)),
+            Mount,
+            SetClock(-180000),
+            Do(User, Write("app/src/run.log", 12)),
+            DoBoth(Agent(2), Mkdir("lib/node_modules"), Write("app/src/b", 14)),
+            Do(User, Move("app/src", "notes/run.log")),
+            Fork(7),
+            Do(User, Move("try/.env", ".env/node_modules")),
+            Merge(Ours, true),
+        ],
+    );
+}
+
+#[test]
+fn a_source_file_that_was_written_through_a_link_in_a_cache_is_listed() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(Agent(1), Link("app/.env", "node_modules/b")),
+            Do(Agent(1), Append("node_modules/b", 16)),
+            Do(Agent(1), Remove("node_modules")),
+            Look(1),
+        ],
+    );
+}
+
+#[test]
+fn a_merge_does_not_take_a_restored_link_for_a_rename() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/b", "app/src/.env/.env")),
+            Do(Agent(1), Link("app/src/b", "app/src/node_modules")),
+            Restore(
+                "",
+                Revert(SessionOf(1), Stop),
+                AtTerminal(Agent(1), Link("app/src/node_modules", ".env/node_modules")),
+            ),
+            Do(User, Write(".env/node_modules", 30)),
+            Fork(3),
+            Do(User, Remove("try/src")),
+            Do(User, Save("app/src/b", 0, 35)),
+            Merge(Theirs, true),
+        ],
+    );
+}
+
+#[test]
+fn a_merge_finds_a_renamed_file_in_a_restored_directory() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Fork(0),
+            Do(User, Move("app/src/b", "app/src/a")),
+            Do(User, Move("app/src", "app/b")),
+            Do(User, Remove("try/src")),
+            Merge(Ours, true),
+        ],
+    );
+}
+
+#[test]
+fn a_stopped_rewind_names_every_link_that_its_preview_showed() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("lib/a", "b")),
+            Do(User, Link("lib/a", "src/run.log")),
+            BackUp([
+                Some(Append("lib/a", 16)),
+                None,
+                Some(Remove("b")),
+                Some(Xattr("src", 19)),
+            ]),
+            Restore(
+                "",
+                Rewind(Time(2)),
+                AtTerminal(Agent(1), Write("b/doc", 23)),
+            ),
+        ],
+    );
+}

@@ -101,7 +101,16 @@ impl Speller<'_> {
             agent,
             earlier,
         };
-        Some((typed, Expected::revert(record, &events, None, settle)))
+        let mut expected = Expected::revert(record, &events, None, settle);
+        // A retry from further back has taken this work back already, with what that rested on.
+        if record
+            .retried
+            .iter()
+            .any(|&(by, kept)| by == agent && kept < at)
+        {
+            (expected.free).extend(std::mem::take(&mut expected.wanted).into_keys());
+        }
+        Some((typed, expected))
     }
 
     /// How a request is typed, and what it must give. `None` if it makes no sense in this world.

@@ -496,7 +496,7 @@ impl World {
             last @ Event {
                 cause:
                     Cause::Restore {
-                        dir,
+                        dir: run_in,
                         undid,
                         is_redo,
                     },
@@ -508,8 +508,8 @@ impl World {
             return Ok(());
         };
         // From a checkout that the restore has removed, it is the way of the whole workspace.
-        let dir = if self.record.tree.is_dir(dir) {
-            *dir
+        let dir = if self.record.tree.is_dir(run_in) {
+            *run_in
         } else {
             ""
         };
@@ -519,7 +519,8 @@ impl World {
         // `undo` takes back the step and not its redo, which is the same only right after an undo from there.
         let follows_undo = matches!(
             &self.record.events[..],
-            [.., Event { cause: Cause::Restore { dir: there, undid: Some(_), .. }, .. }, _] if *there == dir
+            [.., earlier, Event { cause: Cause::Restore { dir: there, undid: Some(_), .. }, op, .. }, _]
+                if there == run_in && earlier.op != *op
         );
         let (dir, typed) = if *is_redo && !follows_undo {
             (
@@ -678,6 +679,9 @@ impl World {
             ),
             ..fault
         })?;
+        if let Typed::Retry { agent, earlier, .. } = typed {
+            self.record.retried.push((*agent, earlier.len()));
+        }
         self.record.has_empty_retry |= matches!(typed, Typed::Retry { .. })
             && report.as_ref().is_some_and(|it| it.step.is_none());
         let is_redo = matches!(typed, Typed::Undo { is_redo: true });
@@ -703,6 +707,7 @@ impl World {
 
     /// One that was killed has no report.
     fn record_restore(&mut self, report: Option<Restored>, cause: Cause, before: Rc<Snapshot>) {
+        let is_killed = report.is_none();
         let (step, cause) = match report {
             Some(report) if report.rolled_back => (report.step, Cause::RolledBack),
             Some(report) => (report.step, cause),
@@ -715,6 +720,7 @@ impl World {
             }
         };
         if step.is_some() {
+            (self.record.cut_short).extend(is_killed.then_some(self.record.events.len()));
             self.record.events.push(self.event(step, cause, before));
         }
     }
