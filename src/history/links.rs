@@ -1,6 +1,6 @@
 //! The names that hard-linked files have now. Nothing lists them, so directories are searched.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map};
 
 use parking_lot::Mutex;
 
@@ -9,7 +9,7 @@ use super::steps::outermost;
 use super::{History, Reach, Steps};
 use crate::error::Result;
 use crate::store::{Change, Instant, Op, Seq, StepId, StepKind, StepSpan};
-use crate::sys::{BLOCK, Ino, Meta, RelPath};
+use crate::sys::{BLOCK, Ino, Meta, RelPath, Timestamp};
 use crate::tree::{Node, Split, Tree};
 
 /// Looking at a live file costs about as much as going through this many records.
@@ -133,9 +133,15 @@ fn few_files(
     Ok(Some(found))
 }
 
-/// The files with several names in each project that has been searched.
 #[derive(Default)]
-pub struct LinkCache(Mutex<HashMap<RelPath, Links>>);
+pub struct LinkCache {
+    /// The files with several names in each project that has been searched.
+    projects: Mutex<HashMap<RelPath, Links>>,
+    users: Mutex<HashMap<(Ino, Timestamp), Users>>,
+}
+
+/// The steps that have used each name of one file.
+type Users = HashMap<RelPath, BTreeSet<StepId>>;
 
 impl History {
     /// All names that a file had at its instant. Its project is searched, once, only if records do not
@@ -161,7 +167,7 @@ impl History {
         }
         if names.len() < meta.nlink as usize {
             let project = (self.repositories()).project_of(&renames.place_now(&file.path, at.seq)?);
-            let mut searched = self.links.0.lock();
+            let mut searched = self.links.projects.lock();
             if !searched.contains_key(&project) {
                 let found = Links::find(
                     self.files(),
@@ -194,15 +200,26 @@ impl Steps<'_> {
 
     /// The names under which some steps have changed, moved or removed a file.
     fn names_used(self, file: &Meta, steps: &BTreeSet<StepId>) -> Result<BTreeSet<RelPath>> {
-        let mut names = BTreeSet::new();
-        self.index.find_change(file.ino, Seq(0), |_, change| {
-            let counts = steps.contains(&change.by.step) && change.meta.same_inode(file);
-            // The name that a link is made from gets a record, but stays as it was.
-            let is_used = change.alters() || change.op.changes_name();
-            names.extend((counts && is_used).then(|| change.path.clone()));
-            None::<()>
-        })?;
-        Ok(names)
+        let (_index_first, cache) = (self.index.lock(), &self.history.links);
+        let (inode, mut users) = ((file.ino, file.btime), cache.users.lock());
+        if let hash_map::Entry::Vacant(unknown) = users.entry(inode) {
+            let mut found = Users::new();
+            self.index.find_change(file.ino, Seq(0), |_, change| {
+                // The name that a link is made from gets a record, but stays as it was.
+                if change.meta.same_inode(file) && (change.alters() || change.op.changes_name()) {
+                    found
+                        .entry(change.path.clone())
+                        .or_default()
+                        .insert(change.by.step);
+                }
+                None::<()>
+            })?;
+            unknown.insert(found);
+        }
+        let used = users[&inode]
+            .iter()
+            .filter(|(_, by)| !by.is_disjoint(steps));
+        Ok(used.map(|(name, _)| name.clone()).collect())
     }
 
     /// The step's reach, and the other names in the same project of the files that it wrote to. It

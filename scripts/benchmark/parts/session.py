@@ -19,7 +19,8 @@ TITLE = "A long session"
 NOTE = (
     "An agent makes ten edits to a prompt, a third of them in one file of 2,000 lines, "
     "each saved by a rename. A shell from before the mount keeps a gap open in history. "
-    "The restores but the last are previews."
+    "The restores but the last are previews. One takes back every other prompt, and so "
+    "keeps edits between its own."
 )
 REVERT = "the whole `revert`"
 COMMANDS = [
@@ -68,6 +69,10 @@ def work(lab: Lab, project: Path, agent: Path) -> Samples:
         expect(len(session["steps"]) == steps, "steps are missing")
         for words in COMMANDS * lab.rounds:
             record(samples, f"`{words}`", label, timed(control, *words.split()))
+        odd = [f"p{number}" for number in range(1, steps // 10 + 1, 2)]
+        for _ in range(lab.rounds):
+            seconds = timed(control, "revert", "--dry-run", "--ours", *odd)
+            record(samples, "`revert --dry-run` of every other prompt", label, seconds)
     record(samples, REVERT, label, timed(control, "revert", "a1"))
     expect(not output("git", "status", "-s", cwd=project), "the revert left something")
     return samples

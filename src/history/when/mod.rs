@@ -135,6 +135,7 @@ impl Instants<'_> {
     fn at_time(self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
         let eras = self.index.eras()?;
         let (mut candidates, mut earlier) = (Vec::new(), None);
+        let (now, last) = (Timestamp::now(), self.index.progress()?.last);
         for era in eras.iter().filter(|era| era.start.time <= time) {
             let at = self.index.instant_in(era, time)?;
             let previous = self.index.entry_up_to(at.seq)?;
@@ -143,7 +144,6 @@ impl Instants<'_> {
             let mut neighbours = previous.iter().chain(&next);
             let is_near = neighbours.any(|it| it.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
             // The clock may have been set back since the last record.
-            let (now, last) = (Timestamp::now(), self.index.progress()?.last);
             let is_current = era.end == Seq::END && (time <= now || last.time <= now.plus(SECOND));
             if (is_current && time <= now) || (!is_current && is_near) {
                 candidates.push(at);

@@ -223,7 +223,7 @@ impl<'a> RevertDraft<'a> {
         let later = || -> Result<&LaterVersions> {
             match known.get() {
                 Some(known) => Ok(known),
-                None => (self.walks.later(history, key, during, self.rejected))
+                None => (self.walks.later(history, key, during, &self.rejected))
                     .map(|it| known.get_or_init(|| it)),
             }
         };
@@ -244,7 +244,7 @@ impl<'a> RevertDraft<'a> {
         }
         if let Some((reason, choice)) = merged.conflict {
             self.conflicts.push(Conflict {
-                later: later()?.steps(history, &merged.overlaps, self.rejected)?,
+                later: later()?.steps(history, &merged.overlaps, &self.rejected)?,
                 overlaps: merged.overlaps,
                 ..Conflict::new(shown.clone(), step, reason, choice)
             });

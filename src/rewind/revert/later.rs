@@ -1,6 +1,6 @@
 //! What has been done to a file since the step that is being taken back.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -17,16 +17,27 @@ const MOST_KEPT: usize = 256 << 20;
 /// Beyond this many versions, those between two steps that are both taken back are left out.
 const MANY: usize = 64;
 
+/// Once a revert has followed lines through this many versions in all, it follows those of each
+/// further step through the `NEAREST` only. Otherwise its time would grow with the square of the steps.
+const MOST_FOLLOWED: usize = 4_000;
+const NEAREST: usize = 2;
+
 type Version = (Option<StepId>, Arc<Vec<u8>>);
 
-/// Each version with the step that made it, oldest first.
 #[derive(Default)]
-pub struct LaterVersions(Vec<Version>);
+pub struct LaterVersions {
+    /// Each with the step that made it, oldest first.
+    versions: Vec<Version>,
+    lacks_latest: bool,
+}
 
 /// How far a revert has gone back through the files that have many versions. It takes steps back
 /// newest first, so it can go on from there.
 #[derive(Default)]
-pub struct Walks(RefCell<HashMap<RelPath, Walk>>);
+pub struct Walks {
+    by_file: RefCell<HashMap<RelPath, Walk>>,
+    followed: Cell<usize>,
+}
 
 struct Walk {
     /// Newest first.
@@ -44,9 +55,9 @@ impl Walks {
         history: &History,
         path: &RelPath,
         [since, present]: [Instant; 2],
-        rejected: &[StepId],
+        rejected: &BTreeSet<StepId>,
     ) -> Result<LaterVersions> {
-        let mut walks = self.0.borrow_mut();
+        let mut walks = self.by_file.borrow_mut();
         let mut walk = match walks.remove(path).filter(|it| it.reached >= since.seq) {
             Some(walk) => walk,
             None => match history.file_text(path, present).split()? {
@@ -71,35 +82,47 @@ impl Walks {
             true
         })?;
         walk.reached = since.seq;
-        let later = LaterVersions(walk.versions.iter().rev().cloned().collect());
+        let lacks_latest = walk.versions.len() > MANY && self.followed.get() > MOST_FOLLOWED;
+        let count = if lacks_latest {
+            NEAREST
+        } else {
+            walk.versions.len()
+        };
+        self.followed.set(self.followed.get() + count);
+        let versions = walk.versions.iter().rev().take(count).cloned().collect();
         let others: usize = walks.values().map(|it| it.bytes).sum();
         // There is no going on from a version that is lost.
         let is_known = walk.versions.last().is_some_and(|it| it.0.is_some());
         if is_known && walk.versions.len() > MANY && others + walk.bytes <= MOST_KEPT {
             walks.insert(path.clone(), walk);
         }
-        Ok(later)
+        Ok(LaterVersions {
+            versions,
+            lacks_latest,
+        })
     }
 }
 
 impl LaterVersions {
     /// Those of the file that is at `path` in the `present`.
     pub fn of(history: &History, path: &RelPath, [since, present]: [Instant; 2]) -> Result<Self> {
-        Walks::default().later(history, path, [since, present], &[])
+        Walks::default().later(history, path, [since, present], &BTreeSet::new())
     }
 
     /// Leaves out those before the first that has the change from `before` to `after`, which was made
     /// elsewhere. Returns whether there is one.
     pub fn start_at_arrival(&mut self, [before, after]: [&[u8]; 2]) -> bool {
-        let arrival = self.0.iter().position(|(_, text)| {
+        let arrival = self.versions.iter().position(|(_, text)| {
             let without = merge_text([after, text, before], &[], OnConflict::Stop, "");
             without.overlaps.is_empty() && without.text != **text
         });
-        arrival.inspect(|&at| drop(self.0.drain(..at))).is_some()
+        arrival
+            .inspect(|&at| drop(self.versions.drain(..at)))
+            .is_some()
     }
 
     pub fn texts(&self) -> Vec<Arc<Vec<u8>>> {
-        self.0.iter().map(|(_, text)| text.clone()).collect()
+        self.versions.iter().map(|(_, text)| text.clone()).collect()
     }
 
     /// The steps that made the `overlaps`, or if that is not known, all. The `rejected` ones are left out.
@@ -107,15 +130,15 @@ impl LaterVersions {
         &self,
         history: &History,
         overlaps: &[Overlap],
-        rejected: &[StepId],
+        rejected: &BTreeSet<StepId>,
     ) -> Result<Vec<Step>> {
         let kept = |versions: &mut dyn Iterator<Item = usize>| {
-            let steps = versions.filter_map(|at| self.0.get(at)?.0);
+            let steps = versions.filter_map(|at| self.versions.get(at)?.0);
             BTreeSet::from_iter(steps.filter(|step| !rejected.contains(step)))
         };
         let mut ids = kept(&mut overlaps.iter().flat_map(|it| it.changed_in.iter().copied()));
-        if ids.is_empty() {
-            ids = kept(&mut (0..self.0.len()));
+        if ids.is_empty() && !self.lacks_latest {
+            ids = kept(&mut (0..self.versions.len()));
         }
         let spans = ids
             .into_iter()

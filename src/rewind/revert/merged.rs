@@ -261,7 +261,7 @@ impl<'a> MergedDraft<'a> {
                 &[]
             };
             self.draft.conflicts.push(Conflict {
-                later: later.steps(history, overlaps, &[])?,
+                later: later.steps(history, overlaps, &BTreeSet::new())?,
                 overlaps: merged.overlaps,
                 ..Conflict::new(key.clone(), step, reason, choice)
             });

@@ -61,7 +61,7 @@ struct DraftFile<'a> {
 struct RevertDraft<'a> {
     history: &'a History,
     present: Instant,
-    rejected: &'a [StepId],
+    rejected: BTreeSet<StepId>,
     choices: Choices,
     files: BTreeMap<RelPath, DraftFile<'a>>,
     /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
@@ -130,11 +130,11 @@ pub fn revert(
 }
 
 impl<'a> RevertDraft<'a> {
-    fn new(history: &'a History, rejected: &'a [StepId], choices: Choices) -> Result<Self> {
+    fn new(history: &'a History, rejected: &[StepId], choices: Choices) -> Result<Self> {
         Ok(Self {
             history,
             present: history.instants().resolve("now")?,
-            rejected,
+            rejected: rejected.iter().copied().collect(),
             choices,
             files: BTreeMap::new(),
             dirs: BTreeMap::new(),
