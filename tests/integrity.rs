@@ -102,6 +102,8 @@ fn a_flipped_bit_late_in_a_large_file_leaves_no_part_of_it_restored() {
             .for_each(|name| w.write(name, &bytes));
         let (when, _) = w.start("", &[]);
         w.sh("rm deleted; echo short > truncated");
+        // It waits until all is packed.
+        w.ctl(&["verify"]);
         flip_in(
             &files(&w.store().join("packs"), ""),
             &bytes[9 << 20..][..16],
@@ -171,6 +173,9 @@ fn a_flipped_bit_in_the_index_is_named_and_repaired_from_the_ledger() {
         common::run(move |w| {
             let ((when, tree), store) = history(w);
             w.unmount();
+            // SQLite drops a damaged page of its write-ahead log, and the ledger then has it again.
+            w.ctl(&["verify"]);
+            assert_eq!(files(&store, "index-").len(), 1);
             flip_in(&files(&store, "index-"), b"precious");
             mounted.then(|| w.mount(&[]));
             assert_names(&problems(w, "index"), "precious");

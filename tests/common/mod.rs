@@ -68,7 +68,12 @@ pub fn scale(variable: &str, usual: u64) -> u64 {
 
 /// A time limit, made longer for an emulated machine.
 pub fn stretched(limit: Duration) -> Duration {
-    limit * scale("REWINDFS_PATIENCE", 1) as u32
+    limit * slowness()
+}
+
+/// How many times slower than usual this machine is said to be.
+pub fn slowness() -> u32 {
+    scale("REWINDFS_PATIENCE", 1) as u32
 }
 
 pub fn isolated(

@@ -37,6 +37,11 @@ fn bulk(megabytes: u32) -> String {
     )
 }
 
+/// More than a hook may keep in memory, or what an emulated machine can read in a hook's time.
+fn huge() -> String {
+    bulk((120 / common::slowness()).max(20))
+}
+
 /// Announces a shell command, and returns its step.
 #[track_caller]
 fn announce(w: &Workspace, command: &str) -> Value {
@@ -69,7 +74,7 @@ fn shorten_time(w: &mut Workspace) {
 fn a_huge_write_has_its_path_saved_in_any_order_of_fields() {
     run_as_user(|w| {
         w.start("touch ~/first ~/last ~/nested", &[]);
-        let (home, bulk) = (w.home.display(), bulk(120));
+        let (home, bulk) = (w.home.display(), huge());
         let head = || head(w, "PreToolUse", "Write");
         let nest = |bracket| format!("head -c 1000000 /dev/zero | tr '\\0' '{bracket}'");
         for (name, start, middle, end) in [
@@ -117,7 +122,7 @@ fn a_huge_prompt_is_logged_by_its_start() {
             w,
             &format!(
                 r#"printf %s '{head}"prompt":"Read '; {}; echo '"}}'"#,
-                bulk(120)
+                huge()
             ),
         );
         let prompt = announce(w, "rm ~/a")["prompt"].to_string();
