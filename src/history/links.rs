@@ -198,8 +198,8 @@ impl Steps<'_> {
         Ok(steps)
     }
 
-    /// The names under which some steps have changed, moved or removed a file.
-    fn names_used(self, file: &Meta, steps: &BTreeSet<StepId>) -> Result<BTreeSet<RelPath>> {
+    /// The names under which a file has been changed, moved or removed, and whether by one of `steps`.
+    fn names_used(self, file: &Meta, steps: &BTreeSet<StepId>) -> Result<Vec<(RelPath, bool)>> {
         let (_index_first, cache) = (self.index.lock(), &self.history.links);
         let (inode, mut users) = ((file.ino, file.btime), cache.users.lock());
         if let hash_map::Entry::Vacant(unknown) = users.entry(inode) {
@@ -216,10 +216,10 @@ impl Steps<'_> {
             })?;
             unknown.insert(found);
         }
-        let used = users[&inode]
-            .iter()
-            .filter(|(_, by)| !by.is_disjoint(steps));
-        Ok(used.map(|(name, _)| name.clone()).collect())
+        let each = users[&inode].iter();
+        Ok(each
+            .map(|(name, by)| (name.clone(), !by.is_disjoint(steps)))
+            .collect())
     }
 
     /// The step's reach, and the other names in the same project of the files that it wrote to. It
@@ -232,7 +232,7 @@ impl Steps<'_> {
         together: &BTreeSet<StepId>,
     ) -> Result<Vec<Reach>> {
         let mut reach = self.reach(span, scope)?;
-        let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
+        let mut written: BTreeMap<(RelPath, Ino), Meta> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
             let linked = entry.change().filter(|change| {
                 matches!(change.op, Op::Data | Op::Attr)
@@ -240,7 +240,8 @@ impl Steps<'_> {
                     && !change.class.is_regenerable()
                     && change.path.within_any(scope)
             });
-            written.extend(linked.map(|change| (change.path.clone(), change.meta)));
+            written
+                .extend(linked.map(|change| ((change.path.clone(), change.meta.ino), change.meta)));
             Ok(())
         })?;
         if written.is_empty() {
@@ -253,7 +254,7 @@ impl Steps<'_> {
         };
         let by_path: HashMap<&RelPath, &Reach> = reach.iter().map(|it| (&it.path, it)).collect();
         let mut projects: BTreeMap<RelPath, HashMap<Ino, (Meta, &Reach)>> = BTreeMap::new();
-        for (path, meta) in written {
+        for ((path, _), meta) in written {
             if let Some(own) = path.ancestors().find_map(|above| by_path.get(&above)) {
                 let files = projects.entry(project_of(&path)).or_default();
                 files.insert(meta.ino, (meta, own));
@@ -265,7 +266,14 @@ impl Steps<'_> {
                 files.contains_key(&meta.ino)
             })?;
             for (meta, own) in files.values() {
-                let mut names = self.names_used(meta, together)?;
+                // A later save has given such a name a file of its own, with the change in it.
+                let is_saved_over = |name: &RelPath| {
+                    project_of(name) == project
+                        && matches!(self.history.live_meta(name), Ok(Some(now)) if now.is_file())
+                };
+                let used = self.names_used(meta, together)?.into_iter();
+                let used = used.filter(|(name, is_theirs)| *is_theirs || is_saved_over(name));
+                let mut names = BTreeSet::from_iter(used.map(|(name, _)| name));
                 for now in links.of(meta.ino).filter(|it| project_of(it) == project) {
                     let dir =
                         (self.history.renames()).directory_origin(&now.parent(), own.before.seq)?;

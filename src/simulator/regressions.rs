@@ -1265,3 +1265,20 @@ fn a_stopped_rewind_names_every_link_that_its_preview_showed() {
         ],
     );
 }
+
+#[test]
+fn a_restore_that_changed_two_linked_files_at_one_name_is_taken_back_whole() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/a", "app/src/c")),
+            Do(Agent(0), Chmod("app/src/a", 0o600)),
+            Do(Agent(0), Remove("app/src/c")),
+            Do(Agent(0), Link("app/src/b", "app/src/c")),
+            Do(Agent(0), Write("app/src/c", 10)),
+            Restore("", Revert(SessionOf(1), Stop), Nothing),
+            TakeBack,
+            TakeBack,
+        ],
+    );
+}

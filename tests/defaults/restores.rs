@@ -77,6 +77,18 @@ fn the_names_that_a_restore_covers_stay_linked_and_an_excluded_one_stays_as_it_i
 }
 
 #[test]
+fn a_revert_takes_its_line_out_of_a_link_that_was_saved_over() {
+    run_as_user(|w| {
+        w.start("seq 5 > a; ln a b", &[]);
+        w.sh("echo 6 >> a");
+        let step = w.steps().remove(0);
+        w.sh("sed -i s/3/kept/ b");
+        w.ctl(&["revert", &step]);
+        assert_eq!(w.sh("cat a b | xargs"), "1 2 3 4 5 1 2 kept 4 5\n");
+    });
+}
+
+#[test]
 fn no_restore_writes_into_a_file_system_that_lies_over_the_mount() {
     run(|w| {
         w.start("mkdir d quiet; echo 1 | tee d/f > g", &[]);
