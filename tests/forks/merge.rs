@@ -179,6 +179,12 @@ fn a_merge_keeps_hard_links_and_follows_a_file_whose_name_is_used_again() {
             "echo more >> ../try/older; overlayctl merge ../try; test old -ef older; grep more old",
         );
 
+        // An appended line would fit the new file too.
+        w.sh("(cd ../try; mv there gone; echo new > there; echo theirs >> first)");
+        w.sh("echo ours >> there; mv first last; echo mine > first; overlayctl merge ../try");
+        let ends = w.sh("tail -qn1 there gone first last | xargs");
+        assert_eq!(ends, "new ours mine theirs\n");
+
         // Work does not go into what is only a copy that was kept.
         w.sh("cd ../try; mv f f.orig; echo new > f");
         w.sh("sed -i s/f9/ours/ f");

@@ -57,9 +57,11 @@ fn a_long_chain_of_edits_goes_back_as_one_and_spares_what_others_did() {
 #[test]
 fn steps_go_back_from_between_many_versions_that_stay() {
     run(|w| {
-        w.start("seq 100 > f", &[]);
+        // With this many, the oldest are no longer followed through every later version.
+        const ROUNDS: usize = 50;
+        w.start("seq 300 > f", &[]);
         // The first of every four steps moves all lines down, and stays.
-        for round in 1..=20 {
+        for round in 1..=ROUNDS {
             w.sh(&format!("sed -i 1iuser{round} f"));
             for line in 4 * round + 1..4 * round + 4 {
                 w.sh(&format!("sed -i 's/^{line}$/changed {line}/' f"));
@@ -67,12 +69,15 @@ fn steps_go_back_from_between_many_versions_that_stay() {
         }
         let log = w.json(&["log", "-n", "0"]);
         let mut steps = each(&log, "id");
-        assert_eq!(steps.len(), 80);
+        assert_eq!(steps.len(), 4 * ROUNDS);
         steps.reverse();
         let rejected = steps.chunks(4).flat_map(|four| &four[1..]);
         w.ctl(&Vec::from_iter(
             ["revert"].into_iter().chain(rejected.copied()),
         ));
-        assert_eq!(w.read("f"), w.sh("seq -f user%g 20 -1 1; seq 100"));
+        assert_eq!(
+            w.read("f"),
+            w.sh(&format!("seq -f user%g {ROUNDS} -1 1; seq 300"))
+        );
     });
 }
