@@ -193,6 +193,29 @@ fn a_merge_keeps_hard_links_and_follows_a_file_whose_name_is_used_again() {
 }
 
 #[test]
+fn work_follows_its_file_and_goes_into_no_copy_and_no_stranger() {
+    run_as_user(|w| {
+        w.start(
+            "mkdir d; for f in saved d/in gone over other; do seq -f $f%g 9 | tr -d / > $f; done",
+            &[],
+        );
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh("cd ../try; sed -i.bak s/saved1/theirs/ saved; mv saved renamed; mv d e; mkdir d; echo new > d/in");
+        w.sh("echo ours | tee -a saved d/in gone over");
+        w.ctl(&["merge", "../try"]);
+        assert_eq!(
+            w.sh("grep -rl ours . | sort | xargs; grep -l theirs *ed; cat d/in"),
+            "./e/in ./gone ./over ./renamed\nrenamed\nnew\n"
+        );
+        w.sh("cd ../try; sed -i.bak s/gone1/theirs/ gone; rm gone; mv other over");
+        let refused = w.try_ctl(&["merge", "../try"]).exits(3);
+        refused
+            .says("the fork has deleted it")
+            .says("replaced all of it");
+    });
+}
+
+#[test]
 fn a_file_that_moves_out_of_what_is_left_out_is_new_and_one_that_moves_into_it_is_deleted() {
     run_as_user(|w| {
         w.start("git init -q; echo 1 | tee first second", &[]);

@@ -21,6 +21,15 @@ fn is_alike(old: &[u8], new: &[u8]) -> bool {
     old.intersection(&new).count() * 2 >= old.len()
 }
 
+/// Whether `new` has next to none of the words of `old`, so that no change to `old` is about it.
+pub(super) fn is_rewritten(old: &[u8], new: &[u8]) -> bool {
+    let [old, new] = [old, new].map(|text| {
+        let words = text.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
+        HashSet::<_>::from_iter(words.filter(|word| !word.is_empty()))
+    });
+    old.len() >= 5 && old.intersection(&new).count() * 10 < old.len()
+}
+
 /// Whether `new`, which has the name of the file `old`, is another file and no later version of it.
 pub(super) fn is_displaced(history: &History, old: &Node, new: &Node) -> bool {
     let text = |node| history.text(Some(node)).ok().flatten();
@@ -55,9 +64,83 @@ pub(super) fn new_place(history: &History, file: &Node, until: Seq) -> Result<Op
     }
     let old = renames.place_now(&file.path, file.at.seq)?;
     let new = renames.whereabouts_at(&path, since, until)?;
-    let ending = new.as_bytes().strip_prefix(old.as_bytes());
-    let is_copy = ending.is_some_and(|it| !it.first().is_some_and(u8::is_ascii_alphanumeric));
-    Ok((!is_copy).then_some(new))
+    Ok((new != file.path && !marks_copy(&old, &new)).then_some(new))
+}
+
+/// Whether the name of `new` is that of `old` with an ending such as `.orig` or `~`.
+fn marks_copy(old: &RelPath, new: &RelPath) -> bool {
+    let ending = new
+        .name()
+        .as_encoded_bytes()
+        .strip_prefix(old.name().as_encoded_bytes());
+    ending
+        .and_then(<[u8]>::first)
+        .is_some_and(|it| !it.is_ascii_alphanumeric())
+}
+
+/// If `file` was renamed to `copy` and its name was then used again, where that name has gone by `until`.
+fn successor(
+    history: &History,
+    file: &Node,
+    copy: &RelPath,
+    until: Seq,
+) -> Result<Option<RelPath>> {
+    let mut left = None;
+    history.follow(file, |seq, change| {
+        if matches!(&change.op, Op::MovedOut { to, .. } if to.name() == copy.name()) {
+            left = Some((change.path.clone(), seq));
+        }
+        left.is_none() && seq < until
+    })?;
+    let Some((name, since)) = left else {
+        return Ok(None);
+    };
+    let renames = history.renames();
+    let mut is_used = false;
+    renames.whereabouts(&name, since, |_, seq| {
+        is_used = seq <= until;
+        true
+    })?;
+    is_used
+        .then(|| renames.whereabouts_at(&name, since, until))
+        .transpose()
+}
+
+/// The same changes, where no file counts as renamed to the copy that a save has kept of it. What was
+/// saved is the file, and that has since been renamed or deleted.
+pub(super) fn without_moves_to_copies(
+    history: &History,
+    changes: &[PathChange],
+    until: Seq,
+) -> Result<Vec<PathChange>> {
+    let (mut all, renames) = (changes.to_vec(), history.renames());
+    for (number, change) in changes.iter().enumerate() {
+        let (Some(file), Some(copy)) = (&change.before, &change.after) else {
+            continue;
+        };
+        let is_copy = file.is_file() && marks_copy(&file.path, &copy.path);
+        let place = is_copy.then(|| successor(history, file, &copy.path, until));
+        let Some(place) = place.transpose()?.flatten() else {
+            continue;
+        };
+        let is_there = |it: &Node| {
+            renames
+                .place_now(&it.path, it.at.seq)
+                .is_ok_and(|it| it == place)
+        };
+        all[number] = PathChange::added(copy.clone());
+        match all
+            .iter_mut()
+            .find(|it| it.before.is_none() && it.after.as_ref().is_some_and(is_there))
+        {
+            Some(new) => {
+                (new.before, new.difference) =
+                    (Some(file.clone()), Difference::Renamed { modified: true })
+            }
+            None => all.push(PathChange::deleted(file.clone())),
+        }
+    }
+    Ok(all)
 }
 
 /// The same changes, with those renames told as such.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::displaced::is_rewritten;
 use super::draft::{DraftEntry, MergeDraft, Outcome};
 use crate::changes::{Difference, PathChange};
 use crate::error::Result;
@@ -21,6 +22,14 @@ fn version<'a>(history: &'a History, node: Option<Node>) -> Version<'a> {
         node,
         edit: None,
     })
+}
+
+fn has_rewrite(all: &[Version<'_>; 3]) -> OrDoubt<bool> {
+    let [base, ours, theirs] = all
+        .each_ref()
+        .map(|it| it.as_ref().map_or(Ok(None), FileVersion::text));
+    let (base, sides) = (base?.unwrap_or_default(), [ours?, theirs?]);
+    Ok(sides.iter().flatten().any(|text| is_rewritten(&base, text)))
 }
 
 /// The fork's, if it has changed it.
@@ -234,6 +243,9 @@ impl<'a> MergeDraft<'a> {
             (.., None) => "the fork has deleted it, and it has changed here".into(),
             _ if !all.iter().all(is_file) => {
                 "both have changed it, and it is no regular file".into()
+            }
+            _ if has_rewrite(&all)? => {
+                "both have changed it, and one has replaced all of it".into()
             }
             _ => return self.merge_lines(live, &all),
         };

@@ -34,6 +34,7 @@ pub struct Merge {
 
 /// `changes` are the fork's since the last of its bases.
 pub fn merge(sides: &Sides<'_>, changes: &[PathChange], choices: &Choices) -> Result<Merge> {
+    let changes = &displaced::without_moves_to_copies(sides.theirs, changes, sides.upto.seq)?;
     let by_name = attempt(sides, changes, choices, false)?;
     if by_name.conflicts.is_empty() && !by_name.has_merged_lines {
         return Ok(by_name);
