@@ -6,7 +6,7 @@ use super::error::no_such;
 use super::{Logs, Steps};
 use crate::error::Result;
 use crate::store::{
-    Change, InSession, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId,
+    Blind, Change, InSession, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId,
 };
 use crate::sys::{Ino, RelPath};
 
@@ -172,6 +172,18 @@ impl<'a> Steps<'a> {
         let change = entry.as_ref().and_then(|entry| entry.change());
         let touch = change.filter(|it| it.op == Op::Attr && it.meta.is_dir() && !it.alters());
         Ok(touch.map(|it| it.path.clone()))
+    }
+
+    /// Whether some of the step's own changes did not pass the mount.
+    pub fn works_unseen(self, span: &StepSpan) -> Result<bool> {
+        let mut found = false;
+        self.index.of_step(span, |entry| {
+            let is_unseen =
+                |it: &Change| is_saved_by_hook(it) || it.op == Op::Blind(Blind::Beneath);
+            found |= entry.change().is_some_and(is_unseen);
+            Ok(())
+        })?;
+        Ok(found)
     }
 
     /// The outermost paths that the step changed within `scope`.

@@ -5,13 +5,13 @@ use std::slice::from_ref;
 
 use super::commits::Commit;
 use super::revert::{is_only_exchange, keep_remotes};
-use super::{Goal, Target, Want};
+use super::{Doubts, Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
 use crate::history::{Checkout, History, Ignores, Logs, Reach, Selection};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
-use crate::tree::{Node, Split};
+use crate::tree::{Doubt, Lookup, Node, Split};
 
 /// A step to act on, and the later ones that were passed over to reach it.
 #[derive(Debug)]
@@ -27,6 +27,8 @@ pub struct UndoChoice {
     pub included: Vec<StepSpan>,
     /// The commits of `reversed` that a remote has.
     pub pushed: Vec<Commit>,
+    /// What the goal leaves out.
+    pub left: Doubts,
 }
 
 /// The steps that have been passed over, each with the ignored files that it appended to.
@@ -63,6 +65,11 @@ impl PassedOver {
                 goal.targets.retain(|target| target.path != *path);
             }
         }
+        let mut left = changed_unseen_since(history, &reversed, &goal)?;
+        if !left.is_empty() {
+            let paths = Vec::from_iter(left.keys().cloned());
+            left.extend(goal.spare(history, &paths)?);
+        }
         let goes_back = |path: &RelPath| goal.targets.iter().any(|target| target.covers(path));
         self.growing.retain(|path| !goes_back(path));
         let (passed, included): (Vec<_>, Vec<_>) = self
@@ -78,6 +85,7 @@ impl PassedOver {
             appended: self.growing,
             included: spans(included),
             pushed,
+            left,
         })
     }
 }
@@ -319,6 +327,31 @@ fn before(history: &History, span: &StepSpan, scope: &StepScope<'_>) -> Result<G
         goal.spare(history, &scope.extent.spared())?;
     }
     Ok(goal)
+}
+
+/// The files in the goal that somebody has changed after the step, without passing the mount. That is
+/// later work, although `undo` finds no step for it.
+fn changed_unseen_since(history: &History, span: &StepSpan, goal: &Goal) -> Result<Doubts> {
+    let ended = history.steps().bounds(span)?.1;
+    if !history.has_gap_after(ended) || history.steps().works_unseen(span)? {
+        return Ok(Doubts::new());
+    }
+    let (mut files, mut doubts, mut lookup) = (Vec::new(), Doubts::new(), Lookup::default());
+    for target in &goal.targets {
+        if let Ok(Some(top)) = history.files().node(&target.path).split()?
+            && (target.deep || !top.is_dir())
+        {
+            let note = &mut |it: &Node| files.extend((!it.is_dir()).then(|| it.path.clone()));
+            history.files().scan(top, note)?;
+        }
+    }
+    for path in files {
+        let then = lookup.node(&history.at(ended), &path, ended).split()?;
+        if let Err(doubt @ (Doubt::Gap(_) | Doubt::Unseen)) = then {
+            doubts.insert(path, doubt);
+        }
+    }
+    Ok(doubts)
 }
 
 /// Tracks, while going back through the steps, which are undone at present.

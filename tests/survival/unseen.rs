@@ -46,6 +46,21 @@ fn damage_while_unmounted_is_a_step_of_its_own_that_only_unseen_takes_back() {
 }
 
 #[test]
+fn undo_leaves_what_was_changed_after_its_step_while_unmounted() {
+    run_as_user(|w| {
+        w.start("seq 3 | tee edited deleted > plain", &[]);
+        w.sh("sh -c 'sed -i s/2/step/ edited plain; rm deleted; mkdir d; echo step > d/new; :'");
+        w.unmount();
+        w.sh("sleep 0.02; echo mine | tee -a edited deleted d/new");
+        w.mount(&[]);
+        let report = w.try_ctl(&["undo"]).exits(3);
+        report.says("edited: ").says("deleted: ").says("d/new: ");
+        let all = w.sh("cat edited deleted d/new plain | xargs");
+        assert_eq!(all, "1 step 3 mine mine step mine 1 2 3\n");
+    });
+}
+
+#[test]
 fn restore_and_revert_reach_it_with_nothing_mounted() {
     run_as_user(|w| {
         w.start(REPO, &[]);

@@ -353,7 +353,9 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     covered.extend((!is_command).then(RelPath::root));
     let ids = steps.iter().map(|span| span.step.id).collect();
     job.reversal = Reversal::of_steps(ids, RelPath::outermost(&covered));
+    job.reversal.except.extend(choice.left.keys().cloned());
     let mut prepared = prepare(view, job, outside, purpose)?;
+    prepared.add_doubts(choice.left);
     prepared.report.prompts = PromptRef::of_steps(&steps);
     asked.name_uncovered(&mut prepared.report)?;
     if !options.is_redo {
