@@ -4,7 +4,7 @@
 //! gets its old time, which leaves it before the sources that have changed. A file may be both, or
 //! its role may not be known. Then the rest of its project shows which of the two is needed.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -28,11 +28,13 @@ pub struct BuildTimes<'a> {
     surveys: RefCell<HashMap<RelPath, Rc<Survey>>>,
 }
 
-/// What has been recorded of a project's files, but for those that the plan restores.
+/// What has been recorded of a project's files.
 #[derive(Debug, Default)]
 struct Survey {
-    /// The plan restores an input.
-    restores_input: bool,
+    /// The paths that the plan restores, and whether each is gone now. They count in no field below.
+    restored: Vec<(RelPath, bool)>,
+    /// Whether one of them is an input. That takes long to tell, and few plans ask.
+    restores_input: OnceCell<bool>,
     /// The newest mtime of an input.
     newest_input: Option<i128>,
     /// The last record of an output.
@@ -238,10 +240,23 @@ impl<'a> BuildTimes<'a> {
         let (survey, left) = (self.survey(self.project(path))?, self.left_at(want));
         let old = want.meta.mtime;
         let mut unknown = survey.unknown.iter();
-        Ok((by_restored && survey.restores_input)
+        Ok((by_restored && self.restores_input(&survey))
             || survey.newest_input > Some(old)
             || unknown
                 .any(|file| file.mtime > old && !file.may_be_built_from(want, left, is_rewritten)))
+    }
+
+    fn restores_input(&self, survey: &Survey) -> bool {
+        let is_input = |(path, is_gone): &(RelPath, bool)| {
+            !(*is_gone && self.is_filled_by_tools(path))
+                && matches!(self.history.node(path, self.earliest), Ok(Some(_)))
+                && matches!(self.builds.role(path), Role::Input | Role::Tracked)
+        };
+        *(survey.restores_input).get_or_init(|| survey.restored.iter().any(is_input))
+    }
+
+    fn is_filled_by_tools(&self, dir: &RelPath) -> bool {
+        self.builds.is_regenerable(dir) || self.builds.ignores.covers(dir, true)
     }
 
     fn project(&self, path: &RelPath) -> RelPath {
@@ -262,18 +277,22 @@ impl<'a> BuildTimes<'a> {
             for (name, id) in index.touched_children(id, Seq(0))? {
                 let path = dir.join(&name);
                 let now = self.history.live_meta(&path).split()?.ok().flatten();
-                if name == ".git" {
-                } else if now.is_some_and(|now| !now.is_dir()) {
-                    self.survey_file(&mut survey, &path, id, now.map(|now| now.mtime))?;
-                } else if self.builds.is_regenerable(&path)
-                    || self.builds.ignores.covers(&path, true)
-                {
-                    self.survey_outputs(&mut survey, &path, now.is_some())?;
-                } else {
-                    if now.is_none() {
+                match now {
+                    _ if name == ".git" => {}
+                    None => {
                         self.survey_file(&mut survey, &path, id, None)?;
+                        let had_names = !index.touched_children(id, Seq(0))?.is_empty();
+                        if had_names && !self.is_filled_by_tools(&path) {
+                            dirs.push((path, id));
+                        }
                     }
-                    dirs.push((path, id));
+                    Some(now) if !now.is_dir() => {
+                        self.survey_file(&mut survey, &path, id, Some(now.mtime))?;
+                    }
+                    Some(_) if self.is_filled_by_tools(&path) => {
+                        self.survey_outputs(&mut survey, &path)?;
+                    }
+                    Some(_) => dirs.push((path, id)),
                 }
             }
         }
@@ -283,8 +302,8 @@ impl<'a> BuildTimes<'a> {
     }
 
     /// A tree that tools fill counts as one output, so its size costs nothing.
-    fn survey_outputs(&self, survey: &mut Survey, top: &RelPath, is_there: bool) -> Result<()> {
-        if !is_there || self.scope.has_all_of(top) {
+    fn survey_outputs(&self, survey: &mut Survey, top: &RelPath) -> Result<()> {
+        if self.scope.has_all_of(top) {
             return Ok(());
         }
         let index = &self.history.index;
@@ -309,9 +328,8 @@ impl<'a> BuildTimes<'a> {
         let is_restored =
             last.seq > self.earliest.seq && (self.scope.has(path) || self.scope.has_all_of(path));
         let then = || history.node(path, self.earliest).ok().flatten();
-        let is_input = || matches!(self.builds.role(path), Role::Input | Role::Tracked);
         if is_restored {
-            survey.restores_input = survey.restores_input || (then().is_some() && is_input());
+            survey.restored.push((path.clone(), mtime.is_none()));
         } else if let Some(mtime) = mtime {
             match self.builds.role(path) {
                 Role::Input | Role::Tracked => {
