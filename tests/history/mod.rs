@@ -379,8 +379,9 @@ fn a_write_to_a_file_with_several_names_is_listed_under_each() {
         assert_eq!(step["counts"]["modified"], 3, "{step}");
         w.sh("mv d e; rm a");
         let id = step["id"].as_str().unwrap();
+        // The name with the records comes first, and the kernel does not say which was used.
         assert_eq!(
-            w.sh(&format!("overlayctl diff --name-status {id}")),
+            w.sh(&format!("overlayctl diff --name-status {id} | sort")),
             "M\ta\nM\tb\nM\td/c\n"
         );
         w.sh("cat b; echo 3 >> b");
