@@ -180,16 +180,20 @@ fn assert_exact_under(w: &Workspace, writer: &str, snapshots: usize) {
 fn a_snapshot_is_one_instant_while_programs_write() {
     run_as_user(|w| {
         w.start("head -c 24M /dev/urandom > db; mkdir d0; for f in $(seq 200); do echo $f > d0/$f; done", &[]);
-        let writer = "import os, itertools, time
+        let pause = 0.003 * f64::from(common::slowness());
+        let writer = format!(
+            "import os, itertools, time
 db = os.open('db', os.O_RDWR)
 for n in itertools.count(1):
     for at in (0, 23 << 20):
         os.pwrite(db, b'%9d' % n, at)
     with open('new', 'w') as new: new.write(str(n))
     os.rename('new', 'count')
-    if n % 20 == 0: os.rename(f'd{n - 20}', f'd{n}')
-    time.sleep(0.003)";
-        assert_exact_under(w, writer, 2);
+    if n % 20 == 0: os.rename(f'd{{n - 20}}', f'd{{n}}')
+    # Each move makes the rest of a snapshot dearer, so a slow machine would never catch up.
+    time.sleep({pause})"
+        );
+        assert_exact_under(w, &writer, 2);
     });
 }
 
